@@ -1,0 +1,1 @@
+//! nccl-emu-capi

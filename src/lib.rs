@@ -1,0 +1,1 @@
+//! What the examples, benchmarks and cross-crate tests share.
