@@ -1,0 +1,133 @@
+//! Element-wise reductions that round as NCCL's ring and tree kernels do.
+//!
+//! The sources are folded in rank order, and every step rounds to the element type. The fold
+//! goes block by block, with the running result on the stack, so memory is passed over once.
+//! The sign and payload of a NaN result are unspecified, as they are on a GPU.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod element;
+mod kernel;
+mod narrow;
+#[cfg(test)]
+mod oracle;
+#[cfg(test)]
+mod tests;
+mod types;
+
+use std::mem::MaybeUninit;
+use std::ptr;
+
+use kernel::{Kernel, Operands, Step};
+pub(crate) use types::{Operator, Type};
+
+/// One rank's input.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Source {
+    pub ptr: *const u8,
+    /// The rank's `PreMulSum` scalar: the element's bytes, at the start of `to_ne_bytes`.
+    pub scalar: u64,
+}
+
+/// Two blocks and the stretch of a source being read fit in any first-level cache.
+const BLOCK_BYTES: usize = 8 << 10;
+
+#[repr(align(64))]
+struct Block([MaybeUninit<u8>; BLOCK_BYTES]);
+
+/// Reduces `count` elements of each source, one source per rank in rank order, into `dst`.
+///
+/// # Safety
+///
+/// There is at least one source. Each source is readable, and `dst` writable, for `count`
+/// elements, aligned for `ty`. `dst` either equals a source or does not overlap it.
+///
+/// A peer that has aborted may write to its source meanwhile. No reference to a source is made,
+/// and no address, length or divisor depends on its contents, so only the result suffers.
+pub(crate) unsafe fn reduce(
+    ty: Type,
+    op: Operator,
+    sources: &[Source],
+    dst: *mut u8,
+    count: usize,
+) {
+    // SAFETY: the kernel is for `ty` and this processor; the rest is the caller's promise.
+    unsafe { reduce_with(kernel::fastest(ty), ty, op, sources, dst, count) }
+}
+
+/// # Safety
+///
+/// As for [`reduce`], and `kernel` is one for `ty` that this processor can run.
+unsafe fn reduce_with(
+    kernel: Kernel,
+    ty: Type,
+    op: Operator,
+    sources: &[Source],
+    dst: *mut u8,
+    count: usize,
+) {
+    let ranks = sources.len();
+    let float_avg = op == Operator::Avg && ty.is_float();
+    let scales = float_avg || op == Operator::PreMulSum;
+    let divides = op == Operator::Avg && !float_avg && ranks > 1;
+    let combine = match op {
+        _ if scales => Step::AddScaled,
+        Operator::Sum | Operator::Avg | Operator::PreMulSum => Step::Add,
+        Operator::Prod => Step::Mul,
+        Operator::Max => Step::Max,
+        Operator::Min => Step::Min,
+    };
+    let reciprocal = float_avg.then(|| element::reciprocal(ty, ranks));
+    let scalar_of = |source: &Source| reciprocal.unwrap_or(source.scalar);
+    let steps = usize::from(scales) + (ranks - 1) + usize::from(divides);
+
+    let mut blocks = [const { Block([MaybeUninit::uninit(); BLOCK_BYTES]) }; 2];
+    let scratch = blocks
+        .each_mut()
+        .map(|block| block.0.as_mut_ptr().cast::<u8>());
+    let total = count * ty.size();
+    for offset in (0..total).step_by(BLOCK_BYTES) {
+        let bytes = BLOCK_BYTES.min(total - offset);
+        let len = bytes / ty.size();
+        let dst = dst.wrapping_add(offset);
+        let mut result = sources[0].ptr.wrapping_add(offset);
+        let mut left = steps;
+        let mut apply = |step, operand: Option<&Source>, scalar| {
+            left -= 1;
+            let a = result;
+            let b = operand.map_or(a, |source| source.ptr.wrapping_add(offset));
+            // The compiler's vector loops give way to scalar ones when the output is an input.
+            let direct = left == 0 && !ptr::eq(dst, a) && !ptr::eq(dst, b);
+            let out = if direct { dst } else { scratch[left % 2] };
+            // SAFETY: each pointer is to `len` elements of a source, `dst` or a block. The blocks
+            // alternate, so `out` is no input, and a block is read only after it was written.
+            unsafe {
+                kernel(
+                    step,
+                    Operands {
+                        a,
+                        b,
+                        scalar,
+                        out,
+                        len,
+                    },
+                )
+            };
+            result = out;
+        };
+
+        if scales {
+            apply(Step::Scale, None, scalar_of(&sources[0]));
+        }
+        for source in &sources[1..] {
+            apply(combine, Some(source), scalar_of(source));
+        }
+        if divides {
+            apply(Step::Divide, None, ranks as u64);
+        }
+        if !ptr::eq(result, dst) {
+            // SAFETY: `result` is a block or the only source, which does not overlap `dst`.
+            unsafe { ptr::copy_nonoverlapping(result, dst, bytes) };
+        }
+    }
+}
