@@ -1,1 +1,59 @@
-//! nccl-cuda-sys
+//! Raw bindings to the part of the CUDA runtime that is the same in CUDA 12 and 13.
+//!
+//! The crate builds with no toolkit. [`Library::load`] finds `libcudart` at run time, and its
+//! [`Api`] has one optional pointer per function. Everything has its C name, and C enums are
+//! integer newtypes, so a code from a newer library is harmless.
+//!
+//! ```
+//! use cuda_sys::{Library, cudaSuccess};
+//!
+//! match Library::load() {
+//!     Ok(cudart) => {
+//!         let get_count = cudart.api().cudaGetDeviceCount.expect("every cudart has it");
+//!         let mut count = 0;
+//!         // SAFETY: `count` is valid for a write.
+//!         let code = unsafe { get_count(&mut count) };
+//!         if code == cudaSuccess {
+//!             println!("{count} GPUs, through {}", cudart.path().display());
+//!         } else {
+//!             println!("no usable GPU: {code:?}");
+//!         }
+//!     }
+//!     Err(error) => println!("{error}"),
+//! }
+//! ```
+//!
+//! Handles of other CUDA crates, such as `cuda-runtime-sys` and `cudarc`, point to the same objects
+//! and pass by a pointer cast.
+//!
+//! # Features
+//!
+//! - `bindgen` (default): generate the bindings from this machine's headers, if it has them and
+//!   libclang. The public API is the same either way; [`BINDINGS_SOURCE`] says what happened.
+//! - `link`: also declare every function `extern "C"` at the crate root, and link `libcudart`.
+
+mod driver;
+mod library;
+#[doc(hidden)]
+pub mod loader;
+mod macros;
+
+#[allow(
+    missing_docs,
+    nonstandard_style,
+    clippy::all,
+    clippy::undocumented_unsafe_blocks
+)]
+mod bindings {
+    include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
+}
+
+pub use bindings::*;
+pub use driver::driver_installed;
+pub use library::Library;
+pub use loader::LoadError;
+pub use macros::*;
+
+/// Where the bindings of this build came from: `generated from PATH (CUDA 13.5)`, or
+/// `checked in (CUDA 12.1), as REASON`.
+pub const BINDINGS_SOURCE: &str = env!("BINDINGS_SOURCE");

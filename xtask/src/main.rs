@@ -1,2 +1,43 @@
-//! xtask
-fn main() {}
+//! Maintenance commands, run as `cargo xtask COMMAND`.
+
+mod bindings;
+mod fetch;
+mod wheels;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Maintenance commands of nccl-rs.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Download the NVIDIA wheels that the tests use, with pip, into a per-user cache
+    ///
+    /// The cache is $NCCL_RS_WHEELS, or else nccl-rs/wheels in $XDG_CACHE_HOME or ~/.cache.
+    Fetch,
+    /// Regenerate the checked-in bindings from the fetched headers (needs libclang)
+    Bindings,
+}
+
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Fetch => fetch::run(),
+        Task::Bindings => bindings::run(),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// The root of the workspace.
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .parent()
+        .expect("xtask is a folder of the workspace")
+}

@@ -1,0 +1,36 @@
+//! What NVIDIA's driver says of itself.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::mem;
+use std::path::Path;
+
+use crate::loader::Module;
+
+/// Whether this machine has an NVIDIA driver, working or not. The toolkit's stub does not count.
+///
+/// It loads the driver's library, but does not initialise CUDA.
+pub fn driver_installed() -> bool {
+    // The device file also gives away a driver whose library is missing or hidden by the stub.
+    Path::new("/dev/nvidiactl").exists() || cuda_version().is_some()
+}
+
+/// The newest CUDA that the driver supports, as 12040 for 12.4.
+pub(crate) fn cuda_version() -> Option<c_int> {
+    type GetVersion = Option<unsafe extern "system" fn(*mut c_int) -> c_uint>;
+
+    let name = if cfg!(windows) {
+        "nvcuda.dll"
+    } else {
+        "libcuda.so.1"
+    };
+    // SAFETY: the library of this name is NVIDIA's driver or its stub.
+    let driver = unsafe { Module::by_name(name.as_ref(), c"cuDriverGetVersion") }.ok()?;
+    let address = driver.symbol(c"cuDriverGetVersion");
+    // SAFETY: this is the function's signature in cuda.h.
+    let get_version = unsafe { mem::transmute::<*const c_void, GetVersion>(address) }?;
+    let mut version = 0;
+    // SAFETY: `version` is valid for a write, and the call needs no `cuInit`.
+    let code = unsafe { get_version(&mut version) };
+    // The stub answers every call with CUDA_ERROR_STUB_LIBRARY.
+    (code == 0).then_some(version)
+}

@@ -1,0 +1,5 @@
+//! Generates the bindings, or picks the checked-in ones.
+
+fn main() {
+    nccl_build::run(nccl_build::Component::Nccl);
+}

@@ -1,0 +1,92 @@
+//! NVIDIA's wheels that the tests use, and where they are cached.
+//!
+//! The root's build script and tests include this file too.
+
+use std::env;
+use std::path::PathBuf;
+
+use nccl_build::path_variable;
+
+/// Wheels that are installed together into one folder of the cache.
+#[derive(Clone, Copy, Debug)]
+pub struct Wheels {
+    /// The folder's name. It changes whenever the requirements do.
+    pub name: &'static str,
+    /// What pip is asked for.
+    pub requirements: &'static [&'static str],
+    prefix: &'static str,
+    library: &'static str,
+}
+
+/// The oldest supported NCCL.
+pub const NCCL_2_18: Wheels = Wheels {
+    name: "nccl-2.18.3",
+    requirements: &["nvidia-nccl-cu12==2.18.3"],
+    prefix: "nvidia/nccl",
+    library: "libnccl.so.2",
+};
+
+/// The NCCL of the checked-in bindings.
+pub const NCCL_2_32: Wheels = Wheels {
+    name: "nccl-2.32.7",
+    requirements: &["nvidia-nccl-cu12==2.32.7"],
+    ..NCCL_2_18
+};
+
+/// The CUDA of the checked-in bindings. Its headers need `crt/` from nvcc and `nv/` from cccl.
+pub const CUDA_12: Wheels = Wheels {
+    name: "cuda-12.1",
+    requirements: &[
+        "nvidia-cuda-runtime-cu12==12.1.105",
+        "nvidia-cuda-nvcc-cu12==12.1.105",
+        "nvidia-cuda-cccl-cu12==12.1.109",
+    ],
+    prefix: "nvidia/cuda_runtime",
+    library: "libcudart.so.12",
+};
+
+/// The newest supported CUDA.
+pub const CUDA_13: Wheels = Wheels {
+    name: "cuda-13.5",
+    requirements: &[
+        "nvidia-cuda-runtime==13.5.76",
+        "nvidia-cuda-crt==13.5.79",
+        "nvidia-cuda-cccl==13.3.5.0.6",
+    ],
+    prefix: "nvidia/cu13",
+    library: "libcudart.so.13",
+};
+
+/// All that `cargo xtask fetch` fetches.
+pub const ALL: [Wheels; 4] = [CUDA_12, CUDA_13, NCCL_2_18, NCCL_2_32];
+
+/// The cache: `NCCL_RS_WHEELS`, or else a folder of the user's that outlives the checkout.
+pub fn cache() -> PathBuf {
+    path_variable("NCCL_RS_WHEELS").unwrap_or_else(|| {
+        let base =
+            path_variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+        base.unwrap_or_else(env::temp_dir).join("nccl-rs/wheels")
+    })
+}
+
+impl Wheels {
+    /// The folder that plays the part of `site-packages`. It appears only when it is complete.
+    pub fn site(&self) -> PathBuf {
+        cache().join(self.name)
+    }
+
+    /// The folder of the main header.
+    pub fn include(&self) -> PathBuf {
+        self.site().join(self.prefix).join("include")
+    }
+
+    /// The shared library.
+    pub fn library(&self) -> PathBuf {
+        self.site().join(self.prefix).join("lib").join(self.library)
+    }
+
+    /// Whether the wheels are in the cache.
+    pub fn fetched(&self) -> bool {
+        self.library().is_file()
+    }
+}
