@@ -155,6 +155,7 @@ impl Default for ncclConfigExt_t {
     }
 }
 #[repr(C)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
 pub struct ncclCollConfig_t {
     pub size: usize,
     pub magic: ::core::ffi::c_uint,

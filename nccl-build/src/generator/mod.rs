@@ -30,7 +30,8 @@ pub struct Merged {
 /// Fails as [`generate`] does, or if `checked_in` is not Rust.
 pub fn merge(header: &Header, checked_in: &str) -> Result<Merged, Error> {
     let mut bindings = Bindings::new(parse(checked_in)?);
-    let conflicts = bindings.update(&from_header(header)?);
+    // Printing adds trailing commas, so only printed declarations compare equal.
+    let conflicts = bindings.update(&Bindings::new(parse(&generate(header)?)?));
     Ok(Merged {
         code: render::render(&bindings),
         conflicts,
@@ -55,7 +56,7 @@ fn from_header(header: &Header) -> Result<Bindings, Error> {
         ))
     })?;
     let mut file = parse(&output.to_string())?;
-    select::normalise(&mut file);
+    select::normalise(header.component, &mut file);
     Ok(Bindings::new(file))
 }
 

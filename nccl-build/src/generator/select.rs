@@ -59,7 +59,6 @@ pub(super) fn builder(header: &Header) -> Builder {
             // ncclResetDebugInit is declared only with this.
             .clang_arg("-DNCCL_OS_LINUX")
             .allowlist_item("nccl.*|NCCL_.*")
-            .blocklist_type("cuda(Stream|Event)_t|CU(stream|event)_st")
             // bindgen would make it an f64, and the field is a float.
             .blocklist_item("NCCL_UNDEF_FLOAT"),
         Component::Cudart => common
@@ -94,12 +93,17 @@ impl ParseCallbacks for MacroTypes {
     }
 }
 
-pub(super) fn normalise(file: &mut syn::File) {
+pub(super) fn normalise(component: Component, file: &mut syn::File) {
     StableNames.visit_file_mut(file);
+    // nccl-sys takes these from cuda-sys. On bindgen's blocklist they would cost the structs that
+    // hold them their derives.
+    let imported =
+        |name: &Ident| component == Component::Nccl && !name.to_string().starts_with("nccl");
     file.items.retain(|item| match item {
+        Item::Struct(item) => !imported(&item.ident),
         Item::Type(alias) => {
             let name = &alias.ident;
-            *alias.ty != parse_quote!(#name)
+            !imported(name) && *alias.ty != parse_quote!(#name)
         }
         // What is left of `typedef enum cudaError cudaError_t`.
         Item::Use(_) => false,
