@@ -90,8 +90,11 @@ fn from_header(component: Component, checked_in: &str) -> Result<Outcome, Error>
     }
     match (crate::merge(&header, checked_in), header.variable) {
         (Ok(merged), _) => {
-            for name in merged.conflicts {
-                println!("cargo::warning={header} declares {name} differently from these bindings");
+            if !merged.conflicts.is_empty() {
+                let names = merged.conflicts.join(", ");
+                println!(
+                    "cargo::warning={header} declares these otherwise than the bindings do: {names}"
+                );
             }
             Ok(Outcome::Generated {
                 code: merged.code,

@@ -33,13 +33,14 @@ pub const NCCL_2_32: Wheels = Wheels {
     ..NCCL_2_18
 };
 
-/// The CUDA of the checked-in bindings. Its headers need `crt/` from nvcc and `nv/` from cccl.
+/// The CUDA of the checked-in bindings. Its headers need `crt/` from nvcc and `nv/` from cccl,
+/// whose 12.1 wheel lacks it.
 pub const CUDA_12: Wheels = Wheels {
     name: "cuda-12.1",
     requirements: &[
         "nvidia-cuda-runtime-cu12==12.1.105",
         "nvidia-cuda-nvcc-cu12==12.1.105",
-        "nvidia-cuda-cccl-cu12==12.1.109",
+        "nvidia-cuda-cccl-cu12==12.9.27",
     ],
     prefix: "nvidia/cuda_runtime",
     library: "libcudart.so.12",
@@ -78,6 +79,18 @@ impl Wheels {
     /// The folder of the main header.
     pub fn include(&self) -> PathBuf {
         self.site().join(self.prefix).join("include")
+    }
+
+    /// Every folder that a C compiler needs for the main header.
+    #[allow(dead_code, reason = "for the root's build script and tests")]
+    pub fn includes(&self) -> Vec<PathBuf> {
+        let others = ["cuda_nvcc", "cuda_cccl"]
+            .map(|name| self.site().join("nvidia").join(name).join("include"));
+        [self.include()]
+            .into_iter()
+            .chain(others)
+            .filter(|folder| folder.is_dir())
+            .collect()
     }
 
     /// The shared library.
