@@ -1,1 +1,63 @@
-//! nccl-rs
+//! Safe NCCL: collectives over typed device buffers, on GPUs or on a CPU emulator.
+//!
+//! ```
+//! use nccl::{Communicator, Config, DeviceBuffer, ReduceOp::Sum, Result, Runtime, Stream, group};
+//!
+//! // Every GPU of this machine, or four emulated ones where there is no NVIDIA driver.
+//! let devices = Runtime::detect(4)?.devices();
+//! let comms = Communicator::init_all(&devices, &Config::default())?;
+//! let ones = |device| DeviceBuffer::from_slice(&Stream::new(device)?, &[1.0f32; 1024]);
+//! let mut bufs = devices.iter().map(ones).collect::<Result<Vec<_>>>()?;
+//!
+//! group(comms.iter().zip(&mut bufs).map(|(c, b)| c.all_reduce_in_place(b, Sum)))?;
+//! assert_eq!(bufs[0].to_vec()?, [devices.len() as f32; 1024]);
+//! # Ok::<(), nccl::Error>(())
+//! ```
+//!
+//! Three rules carry the API.
+//!
+//! 1. **Every buffer belongs to one [`Stream`], and an operation runs on the stream of its
+//!    buffers.** Memory changes stream only through [`Stream::overlap`] or
+//!    [`DeviceBuffer::release`], so a borrow only has to last until the work is enqueued.
+//! 2. **A collective is a value**, an [`Op`], that is enqueued alone or in a [`group`]. It is
+//!    checked before NCCL sees it.
+//! 3. **Failure sticks to the stream**, so it follows the data. After a timeout, an abort or a
+//!    peer's error, waits and downloads fail until [`Stream::recover`].
+//!
+//! One thing is assumed and cannot be checked by one rank: **the ranks agree**. They issue the
+//! same operations in the same order, with the same count, type, operator and root. The emulator
+//! reports ranks that do not.
+
+mod backoff;
+mod comm;
+mod config;
+mod device;
+mod element;
+mod error;
+mod id;
+mod memory;
+mod native;
+mod op;
+mod reduction;
+mod runtime;
+mod stream;
+mod sync;
+mod version;
+mod watchdog;
+
+pub use comm::{Communicator, FlightRecord, OpRecord};
+pub use config::{Config, CtaPolicy, OpConfig};
+pub use device::Device;
+pub use element::{DataType, Element, F8E4M3, F8E5M2};
+pub use error::{Error, ErrorKind, Result};
+#[cfg(feature = "half")]
+pub use half::{bf16, f16};
+pub use id::UniqueId;
+pub use memory::{DeviceBuffer, DeviceSlice, DeviceSliceMut, PinnedBuffer, Released};
+#[cfg(feature = "emu")]
+pub use nccl_emu as emu;
+pub use op::{Op, OpKind, group};
+pub use reduction::{PreMulSum, ReduceOp, Reduction, ReductionKind};
+pub use runtime::Runtime;
+pub use stream::{Event, EventFuture, Overlap, Stream};
+pub use version::Version;

@@ -1,0 +1,226 @@
+//! The flight recorder as users and error messages see it.
+
+use std::fmt;
+use std::panic::Location;
+
+use super::{Core, Lane};
+use crate::op::Signature;
+use crate::sync::lock;
+use crate::{DataType, Error, OpKind, ReductionKind};
+
+/// A snapshot of a communicator's last 1023 ops, from
+/// [`Communicator::flight_record`](crate::Communicator::flight_record). Compare those of the ranks
+/// to see which one is behind or differs. It displays as one op per line.
+#[derive(Clone, Debug)]
+pub struct FlightRecord {
+    rank: usize,
+    size: usize,
+    failure: Option<Error>,
+    ops: Vec<OpRecord>,
+}
+
+/// One op of a [`FlightRecord`].
+#[derive(Clone, Copy, Debug)]
+pub struct OpRecord {
+    sequence: u64,
+    signature: Signature,
+    stream_id: u64,
+    confirmed: bool,
+}
+
+impl FlightRecord {
+    /// The rank that made the record.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Why the communicator failed, if it has.
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
+    /// The ops, oldest first. Ops that were refused are not among them.
+    pub fn ops(&self) -> &[OpRecord] {
+        &self.ops
+    }
+
+    /// The record as one JSON object, whose `version` is 1.
+    ///
+    /// Its other keys are `rank`, `size`, `failure` (text or null) and `ops`. Each op has
+    /// `sequence`, `kind`, `count`, `type`, `operator`, `root`, `peer`, `file`, `line` and
+    /// `confirmed`; what does not apply to its kind is null.
+    #[cfg(feature = "json")]
+    pub fn to_json(&self) -> String {
+        let op = |op: &OpRecord| {
+            serde_json::json!({
+                "sequence": op.sequence(),
+                "kind": op.kind().to_string(),
+                "count": op.count(),
+                "type": op.data_type().to_string(),
+                "operator": op.reduction().map(|reduction| reduction.to_string()),
+                "root": op.root(),
+                "peer": op.peer(),
+                "file": op.location().file(),
+                "line": op.location().line(),
+                "confirmed": op.is_confirmed(),
+            })
+        };
+        let record = serde_json::json!({
+            "version": 1,
+            "rank": self.rank,
+            "size": self.size,
+            "failure": self.failure.as_ref().map(Error::to_string),
+            "ops": self.ops.iter().map(op).collect::<Vec<_>>(),
+        });
+        record.to_string()
+    }
+}
+
+impl fmt::Display for FlightRecord {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} of {}", self.rank, self.size)?;
+        if let Some(failure) = &self.failure {
+            write!(f, " failed: {failure}")?;
+        }
+        self.ops
+            .iter()
+            .try_for_each(|op| write!(f, "\n  {op}{}", if op.confirmed { "" } else { ", pending" }))
+    }
+}
+
+impl OpRecord {
+    /// The op's number on its communicator and rank, from 1.
+    pub fn sequence(&self) -> u64 {
+        self.sequence
+    }
+
+    /// Which op it is.
+    pub fn kind(&self) -> OpKind {
+        self.signature.kind
+    }
+
+    /// The count as NCCL takes it: the elements per rank where a buffer has a chunk for each.
+    pub fn count(&self) -> usize {
+        self.signature.count
+    }
+
+    /// The element type.
+    pub fn data_type(&self) -> DataType {
+        self.signature.data_type
+    }
+
+    /// The operator, if the op reduces.
+    pub fn reduction(&self) -> Option<ReductionKind> {
+        self.signature.reduction
+    }
+
+    /// The root, if the op has one.
+    pub fn root(&self) -> Option<usize> {
+        self.kind()
+            .is_rooted()
+            .then_some(self.signature.other_rank as usize)
+    }
+
+    /// The other rank of a send or receive.
+    pub fn peer(&self) -> Option<usize> {
+        self.kind()
+            .is_transfer()
+            .then_some(self.signature.other_rank as usize)
+    }
+
+    /// Where in the program the op was made.
+    pub fn location(&self) -> &'static Location<'static> {
+        self.signature.site
+    }
+
+    /// Whether a wait or the watchdog has seen the op succeed. One that nobody has waited for may
+    /// have finished all the same.
+    pub fn is_confirmed(&self) -> bool {
+        self.confirmed
+    }
+}
+
+/// For example `all_reduce #41 (1024 x f32, sum) at src/train.rs:120`.
+impl fmt::Display for OpRecord {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} #{} ({}) at {}",
+            self.kind(),
+            self.sequence,
+            self.signature.arguments(),
+            self.signature.place()
+        )
+    }
+}
+
+impl Core {
+    pub(super) fn flight_record(&self) -> FlightRecord {
+        let entries = self.recorder.read();
+        let lanes = lock(&self.lanes).clone();
+        let ops = entries.into_iter().map(|entry| {
+            // A lane is forgotten only once all its ops are confirmed.
+            let lane = lanes.iter().find(|lane| lane.stream_id == entry.stream_id);
+            let confirmed = lane.is_none_or(|lane| lane.confirmed() >= entry.sequence);
+            OpRecord {
+                sequence: entry.sequence,
+                signature: entry.signature,
+                stream_id: entry.stream_id,
+                confirmed,
+            }
+        });
+        FlightRecord {
+            rank: self.rank,
+            size: self.size,
+            ops: ops.collect(),
+            failure: self.gate.failure(),
+        }
+    }
+
+    /// The ops that may not have finished, as the subject of an error.
+    pub(super) fn suspects(&self) -> String {
+        self.pending_ops().unwrap_or_else(|| self.name())
+    }
+
+    pub(super) fn pending_ops(&self) -> Option<String> {
+        self.describe(|op| !op.confirmed)
+    }
+
+    pub(super) fn suspects_on(&self, lane: &Lane, sequence: u64) -> String {
+        self.describe(|op| {
+            !op.confirmed && op.stream_id == lane.stream_id && op.sequence <= sequence
+        })
+        .unwrap_or_else(|| format!("an op up to #{sequence} on {}", self.name()))
+    }
+
+    pub(super) fn last_op(&self) -> String {
+        let last = self.recorder.last();
+        self.describe(|op| op.sequence == last)
+            .unwrap_or_else(|| self.name())
+    }
+
+    /// A stream tells only how far it has surely got, so any of several ops may be the stuck one.
+    fn describe(&self, select: impl Fn(&OpRecord) -> bool) -> Option<String> {
+        let ops: Vec<_> = self
+            .flight_record()
+            .ops
+            .into_iter()
+            .filter(select)
+            .collect();
+        let name = self.name();
+        match &ops[..] {
+            [] => None,
+            [only] => Some(format!("{only} on {name}")),
+            [first, last] => Some(format!("{first} or {last} on {name}")),
+            [first, .., last] => Some(format!(
+                "one of the {} ops from {first} to {last} on {name}",
+                ops.len()
+            )),
+        }
+    }
+}

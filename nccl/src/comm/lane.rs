@@ -1,0 +1,156 @@
+//! How far a communicator's ops on one stream are known to have succeeded.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use super::{Core, Turn};
+use crate::stream::StreamState;
+use crate::sync::lock;
+use crate::{Error, Stream};
+
+/// One communicator's ops on one stream, by their sequence numbers.
+pub(crate) struct Lane {
+    pub stream_id: u64,
+    pub stream: Weak<StreamState>,
+    /// The last op that only a waiter can time, since no markers surround it.
+    unwatched: AtomicU64,
+    watched: AtomicU64,
+    /// Ops up to here ended while the communicator was healthy. No later failure touches them.
+    confirmed: AtomicU64,
+}
+
+impl Lane {
+    /// To be called after the launch, so that an event that counts the op also follows it.
+    #[inline]
+    pub fn count_unwatched(&self, sequence: u64) {
+        self.unwatched.store(sequence, Release);
+    }
+
+    pub fn count_watched(&self, sequence: u64) {
+        self.watched.store(sequence, Release);
+    }
+
+    pub fn issued(&self) -> u64 {
+        self.unwatched.load(Acquire).max(self.watched.load(Acquire))
+    }
+
+    pub fn confirmed(&self) -> u64 {
+        self.confirmed.load(Acquire)
+    }
+
+    pub fn is_confirmed(&self) -> bool {
+        self.issued() <= self.confirmed()
+    }
+}
+
+impl Core {
+    /// The lane of `stream`, which is made to follow it.
+    pub fn lane(self: &Arc<Self>, _: &Turn<'_>, stream: &Stream) -> Arc<Lane> {
+        let mut lanes = lock(&self.lanes);
+        if let Some(lane) = lanes.iter().find(|lane| lane.stream_id == stream.state.id) {
+            return lane.clone();
+        }
+        let lane = Arc::new(Lane {
+            stream_id: stream.state.id,
+            stream: Arc::downgrade(&stream.state),
+            unwatched: AtomicU64::new(0),
+            watched: AtomicU64::new(0),
+            confirmed: AtomicU64::new(0),
+        });
+        lanes.retain(|lane| lane.stream.strong_count() > 0 || !lane.is_confirmed());
+        lanes.push(lane.clone());
+        drop(lanes);
+        stream.state.follow(self, &lane);
+        lane
+    }
+
+    /// Makes `stream` follow its lane again after a failure, and refuse further ops.
+    pub fn remind(self: &Arc<Self>, stream: &Stream) {
+        let lane = lock(&self.lanes)
+            .iter()
+            .find(|lane| lane.stream_id == stream.state.id)
+            .cloned();
+        if let Some(lane) = lane {
+            stream.state.follow(self, &lane);
+        }
+        stream.state.suspect();
+    }
+
+    /// Gives the verdict on ops up to `sequence`, which the stream is known to have passed. Returns
+    /// `false` if there can be none just now.
+    pub(super) fn settle(self: &Arc<Self>, lane: &Lane, sequence: u64) -> bool {
+        if lane.confirmed() >= sequence {
+            return true;
+        }
+        let probed = self.probe();
+        if probed && self.gate.failure().is_none() {
+            lane.confirmed.fetch_max(sequence, AcqRel);
+        }
+        probed
+    }
+}
+
+/// A lane's ops up to some point: what an event vouches for.
+#[derive(Clone)]
+pub(crate) struct Pending {
+    core: Arc<Core>,
+    lane: Arc<Lane>,
+    sequence: u64,
+    unwatched: u64,
+}
+
+impl Pending {
+    /// The lane's ops so far, unless all are confirmed.
+    pub fn on(core: &Arc<Core>, lane: &Arc<Lane>) -> Option<Self> {
+        let unwatched = lane.unwatched.load(Acquire);
+        let sequence = unwatched.max(lane.watched.load(Acquire));
+        (sequence > lane.confirmed()).then(|| Self {
+            core: core.clone(),
+            lane: lane.clone(),
+            sequence,
+            unwatched,
+        })
+    }
+
+    pub fn covers(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.lane, &other.lane) && self.sequence >= other.sequence
+    }
+
+    pub fn is_confirmed(&self) -> bool {
+        self.lane.confirmed() >= self.sequence
+    }
+
+    pub fn failure(&self) -> Option<Error> {
+        self.core.gate.failure().filter(|_| !self.is_confirmed())
+    }
+
+    /// See [`Core::settle`].
+    pub fn settle(&self) -> bool {
+        self.core.settle(&self.lane, self.sequence)
+    }
+
+    /// Grows when some of these ops are confirmed.
+    pub fn progress(&self) -> u64 {
+        self.lane.confirmed().min(self.sequence)
+    }
+
+    /// How long these ops may take to leave their stream once they have failed.
+    pub fn patience(&self) -> Duration {
+        self.core.config.timeout.max(self.core.grace())
+    }
+
+    pub fn is_timed_by_waiter(&self) -> bool {
+        self.unwatched > self.lane.confirmed() && self.core.gate.failure().is_none()
+    }
+
+    /// Fails the communicator if a wait of `stalled` was too long, and returns whether it did.
+    pub fn time_out_after(&self, stalled: Duration) -> bool {
+        let late = stalled >= self.core.config.timeout && self.is_timed_by_waiter();
+        if late {
+            self.core.time_out_on_device(&self.lane, self.sequence);
+        }
+        late
+    }
+}

@@ -1,0 +1,225 @@
+//! A communicator's life: making it, watching it, failing it and freeing it. Its ops are in `op`.
+
+mod core;
+mod create;
+mod flight;
+mod gate;
+mod lane;
+mod recorder;
+mod teardown;
+mod watch;
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+use std::{fmt, thread};
+
+pub(crate) use self::core::{Core, Turn};
+use create::Derivation;
+pub use flight::{FlightRecord, OpRecord};
+pub(crate) use lane::{Lane, Pending};
+pub(crate) use watch::Span;
+
+use crate::{Config, Device, Error, ErrorKind, Result, UniqueId};
+
+/// One rank's end of a group of ranks, on one device.
+///
+/// Threads may share it: their calls take turns. All ranks must issue the same collectives in the
+/// same order, so threads that share one must agree on an order among themselves.
+///
+/// After a [fatal](Error::is_fatal) error every call fails with the first cause. To go on, drop it,
+/// [`recover`](crate::Stream::recover) its streams, and have all ranks [`init`](Self::init) a new
+/// one with a fresh id.
+///
+/// Dropping it does what [`close`](Self::close) does, without the report; during a panic it aborts
+/// first. It sends nothing of its own, in init or in drop, so other ranks may be C or Python.
+#[doc(alias = "ncclComm_t")]
+pub struct Communicator {
+    pub(crate) core: Arc<Core>,
+    closed: bool,
+}
+
+impl Communicator {
+    /// Joins the communicator named by `id` as `rank` of `size`, and waits until all ranks have.
+    /// Each rank needs its own device, and its own thread or process.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) unless `rank < size <= 1048576`;
+    /// [`Timeout`](ErrorKind::Timeout) if a rank does not come; or NCCL's own error.
+    #[doc(alias = "ncclCommInitRank", alias = "ncclCommInitRankConfig")]
+    pub fn init(
+        device: &Device,
+        id: &UniqueId,
+        rank: usize,
+        size: usize,
+        config: &Config,
+    ) -> Result<Self> {
+        create::init(&[(device, rank)], *id, size, config).map(|mut comms| comms.remove(0))
+    }
+
+    /// Makes all ranks in this process: rank `i` is on `devices[i]`. One thread can drive them, if
+    /// it issues their matching ops in one [`group`](crate::group).
+    ///
+    /// # Errors
+    ///
+    /// As for [`init`](Self::init). The devices must be of one runtime, and at least one.
+    #[doc(alias = "ncclCommInitAll")]
+    pub fn init_all(devices: &[Device], config: &Config) -> Result<Vec<Self>> {
+        let first = devices
+            .first()
+            .ok_or_else(|| Error::invalid("init_all needs at least one device"))?;
+        devices.iter().try_for_each(|device| {
+            first.expect_runtime("the first", device, "a device of init_all")
+        })?;
+        config.to_raw(first.runtime().nccl_version())?;
+        let ranks: Vec<_> = devices.iter().zip(0..).collect();
+        create::init(&ranks, first.runtime().unique_id()?, devices.len(), config)
+    }
+
+    /// This rank's number, from 0.
+    #[doc(alias = "ncclCommUserRank")]
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.core.rank
+    }
+
+    /// The number of ranks.
+    #[doc(alias = "ncclCommCount")]
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.core.size
+    }
+
+    /// The device that this rank runs on.
+    #[doc(alias = "ncclCommCuDevice")]
+    pub fn device(&self) -> &Device {
+        &self.core.device
+    }
+
+    /// Makes a communicator of the ranks that pass the same `color`, ordered by `key` and then by
+    /// their rank here. A rank that passes `None` joins none and gets `None`.
+    ///
+    /// All ranks must call it, each on its own thread. It first waits for the ops queued here.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) for a color above `i32::MAX`. If a rank does
+    /// not come within the timeout of `config`, this communicator fails too.
+    #[doc(alias = "ncclCommSplit")]
+    pub fn split(&self, color: Option<u32>, key: i32, config: &Config) -> Result<Option<Self>> {
+        let too_large =
+            |_| self.refuse("split", format!("the color must be at most {}", c_int::MAX));
+        let color = color.map(c_int::try_from).transpose().map_err(too_large)?;
+        create::derive(&self.core, Derivation::Split { color, key }, config)
+    }
+
+    /// Makes a communicator without the ranks in `exclude`; the others keep their order.
+    ///
+    /// Only those others call it, each on its own thread and with the same ranks. It first waits
+    /// for the ops queued here, so this communicator must not have failed.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](ErrorKind::Unsupported) before NCCL 2.27.
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) if `exclude` is empty, or holds this rank, a
+    /// rank twice or one out of range. A timeout is as for [`split`](Self::split).
+    #[doc(alias = "ncclCommShrink")]
+    pub fn shrink(&self, exclude: &[usize], config: &Config) -> Result<Self> {
+        let libs = self.core.libs();
+        if libs.nccl.ncclCommShrink.is_none() {
+            return Err(libs
+                .version
+                .lacks(27, "ncclCommShrink")
+                .during(format!("shrink on {}", self.core.name())));
+        }
+        let mut sorted = exclude.to_vec();
+        sorted.sort_unstable();
+        let flaw = match (
+            sorted.last(),
+            sorted.windows(2).find(|pair| pair[0] == pair[1]),
+        ) {
+            (None, _) => Some("no rank is excluded".to_owned()),
+            (Some(last), _) if *last >= self.size() => {
+                Some(format!("there is no rank {last} to exclude"))
+            }
+            (_, Some(pair)) => Some(format!("rank {} is excluded twice", pair[0])),
+            _ => sorted
+                .contains(&self.rank())
+                .then(|| "an excluded rank must not call it".to_owned()),
+        };
+        if let Some(flaw) = flaw {
+            return Err(self.refuse("shrink", flaw));
+        }
+        let excluded = sorted.into_iter().map(|rank| rank as c_int).collect();
+        let child = create::derive(&self.core, Derivation::Shrink { excluded }, config)?;
+        child.ok_or_else(|| Error::new(ErrorKind::Nccl, "shrink gave no communicator"))
+    }
+
+    /// Fails if the communicator has, or if NCCL has an error to report. It does not wait.
+    #[doc(alias = "ncclCommGetAsyncError")]
+    pub fn check(&self) -> Result<()> {
+        self.core.libs().epoch.check()?;
+        self.core.probe();
+        self.core.gate.failure().map_or(Ok(()), Err)
+    }
+
+    /// Fails the communicator and stops its kernels, from any thread, without waiting. Waits for its
+    /// unfinished ops, and all later calls, give [`Aborted`](ErrorKind::Aborted).
+    ///
+    /// Other ranks are not told. They time out, get an error, or finish the op with garbage.
+    #[doc(alias = "ncclCommAbort", alias = "ncclCommRevoke")]
+    pub fn abort(&self) {
+        self.core.abort("the communicator was aborted");
+    }
+
+    /// Waits for the queued ops, each under the timeout, then frees the communicator. NCCL's
+    /// teardown gets the timeout too, but at least 1 s and at most 5 s; after that it is left to go
+    /// on in the background.
+    ///
+    /// # Errors
+    ///
+    /// The communicator's failure, if it has one, or else that of the teardown.
+    #[doc(alias = "ncclCommDestroy")]
+    pub fn close(mut self) -> Result<()> {
+        self.closed = true;
+        self.core.close()
+    }
+
+    /// The recent ops. It can be read at any time, also after a failure or while a call is stuck.
+    pub fn flight_record(&self) -> FlightRecord {
+        self.core.flight_record()
+    }
+
+    /// The `ncclComm_t`. It is valid until the communicator fails or is dropped, and must not be
+    /// used at the same time as `self`. Ops issued through it are neither timed nor recorded.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.core.handle.0.cast()
+    }
+
+    fn refuse(&self, call: &str, flaw: String) -> Error {
+        Error::invalid(flaw).during(format!("{call} on {}", self.core.name()))
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if self.closed {
+            return;
+        }
+        if thread::panicking() {
+            self.core
+                .abort("the communicator was dropped during a panic");
+        }
+        let _ = self.core.close();
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Communicator")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .field("device", self.device())
+            .finish()
+    }
+}

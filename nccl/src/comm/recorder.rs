@@ -1,0 +1,86 @@
+//! The ring of a communicator's recent ops. An enqueue writes four words and takes no timestamp;
+//! any thread can read the ring, even while a call is stuck.
+
+use std::panic::Location;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+
+use super::Turn;
+use crate::op::Signature;
+
+const SLOTS: usize = 1024;
+
+pub(crate) struct Recorder {
+    /// The sequence number of the last op. The first is 1.
+    last: AtomicU64,
+    slots: Box<[Slot; SLOTS]>,
+}
+
+#[derive(Default)]
+struct Slot {
+    site: AtomicPtr<Location<'static>>,
+    count: AtomicUsize,
+    packed: AtomicU64,
+    stream_id: AtomicU64,
+}
+
+pub(super) struct Entry {
+    pub sequence: u64,
+    pub signature: Signature,
+    pub stream_id: u64,
+}
+
+impl Recorder {
+    pub(super) fn new() -> Self {
+        Self {
+            last: AtomicU64::new(0),
+            slots: Box::new(std::array::from_fn(|_| Slot::default())),
+        }
+    }
+
+    pub fn last(&self) -> u64 {
+        self.last.load(Acquire)
+    }
+
+    /// Returns the op's sequence number. The turn makes this the only writer.
+    #[inline(always)]
+    pub fn push(&self, _: &Turn<'_>, signature: &Signature, stream_id: u64) -> u64 {
+        let sequence = self.last.load(Relaxed) + 1;
+        let slot = &self.slots[sequence as usize % SLOTS];
+        slot.site
+            .store(std::ptr::from_ref(signature.site).cast_mut(), Release);
+        slot.count.store(signature.count, Release);
+        slot.packed.store(signature.pack(), Release);
+        slot.stream_id.store(stream_id, Release);
+        self.last.store(sequence, Release);
+        sequence
+    }
+
+    /// Takes back the last op, which NCCL refused.
+    pub fn retract(&self, _: &Turn<'_>) {
+        self.last.fetch_sub(1, Release);
+    }
+
+    /// The recent ops, oldest first.
+    pub(super) fn read(&self) -> Vec<Entry> {
+        // The slot after the last one may be half written.
+        let oldest = |last: u64| (last + 2).saturating_sub(SLOTS as u64).max(1);
+        let last = self.last();
+        let read = |sequence| {
+            let slot = &self.slots[sequence as usize % SLOTS];
+            // SAFETY: the pointer is null or was made from a `&'static Location`.
+            let site = unsafe { slot.site.load(Acquire).as_ref() }?;
+            let signature =
+                Signature::unpack(slot.packed.load(Acquire), slot.count.load(Acquire), site)?;
+            Some(Entry {
+                sequence,
+                signature,
+                stream_id: slot.stream_id.load(Acquire),
+            })
+        };
+        let mut entries: Vec<_> = (oldest(last)..=last).filter_map(read).collect();
+        let intact = oldest(self.last());
+        entries.retain(|entry| entry.sequence >= intact);
+        entries
+    }
+}

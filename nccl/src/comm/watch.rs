@@ -1,0 +1,177 @@
+//! The clocks that run while nobody waits: on watched ops, and on a call that is stuck on the host.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use super::{Core, Lane};
+use crate::backoff::poll;
+use crate::native::Marker;
+use crate::stream::StreamState;
+use crate::sync::lock;
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Default)]
+pub(super) struct Clocks {
+    /// In the order of issue, which is the order in which NCCL runs one communicator's ops.
+    spans: VecDeque<Span>,
+    /// When the first span was first seen running.
+    running_since: Option<Instant>,
+    /// The op whose call was first seen inside the gate, and when.
+    calling_since: Option<(u64, Instant)>,
+}
+
+/// A lane's ops up to `sequence`, between two markers.
+pub(crate) struct Span {
+    pub lane: Arc<Lane>,
+    pub sequence: u64,
+    /// `None` if the start is unknown; the ops then count as running.
+    pub start: Option<Marker>,
+    pub end: Arc<Marker>,
+}
+
+impl Core {
+    pub fn watch(self: &Arc<Self>, span: Span) {
+        let mut clocks = lock(&self.clocks);
+        if self.gate.is_shut() {
+            return;
+        }
+        // Waits confirm most spans long before the watchdog comes by.
+        while clocks
+            .spans
+            .front()
+            .is_some_and(|span| span.lane.confirmed() >= span.sequence)
+        {
+            clocks.spans.pop_front();
+            clocks.running_since = None;
+        }
+        clocks.spans.push_back(span);
+    }
+
+    /// Watches the lane's ops that no span covers yet, if its stream can be marked from here.
+    pub fn watch_rest(self: &Arc<Self>, lane: &Arc<Lane>, stream: &StreamState) {
+        let sequence = lane.issued();
+        let covers = |span: &Span| Arc::ptr_eq(&span.lane, lane) && span.sequence >= sequence;
+        if lane.is_confirmed() || self.gate.is_shut() || lock(&self.clocks).spans.iter().any(covers)
+        {
+            return;
+        }
+        if let Some(end) = stream.mark_end() {
+            self.watch(Span {
+                lane: lane.clone(),
+                sequence,
+                start: None,
+                end: Arc::new(end),
+            });
+        }
+    }
+
+    /// One round of the watchdog. Returns whether another is needed.
+    pub fn patrol(self: &Arc<Self>) -> bool {
+        if self.gate.is_shut() || self.context.adopt_thread().is_err() {
+            return self.libs().epoch.is_current() && !self.gate.is_shut();
+        }
+        self.time_call();
+        self.probe();
+        self.time_spans(false);
+        true
+    }
+
+    /// Waits until the queued ops have succeeded, but for those on streams that cannot be marked
+    /// from this thread. Each gets the timeout, whatever it is queued behind.
+    pub(super) fn drain(self: &Arc<Self>) -> Result<()> {
+        let lanes = lock(&self.lanes).clone();
+        for lane in &lanes {
+            if let Some(stream) = lane.stream.upgrade() {
+                self.watch_rest(lane, &stream);
+            }
+        }
+        poll(|| {
+            self.libs().epoch.check()?;
+            let drained = self.time_spans(true);
+            self.gate.failure().map_or(Ok(drained), Err)
+        })
+    }
+
+    pub(super) fn forget_spans(&self) {
+        lock(&self.clocks).spans.clear();
+    }
+
+    fn time_call(self: &Arc<Self>) {
+        let calling =
+            (self.gate.is_held() && !self.deriving.load(Relaxed)).then(|| self.recorder.last());
+        let mut clocks = lock(&self.clocks);
+        clocks.calling_since = match (clocks.calling_since, calling) {
+            (Some((seen, since)), Some(sequence)) if seen == sequence => Some((seen, since)),
+            (_, calling) => calling.map(|sequence| (sequence, Instant::now())),
+        };
+        let stuck = clocks
+            .calling_since
+            .is_some_and(|(_, since)| since.elapsed() >= self.config.timeout);
+        drop(clocks);
+        if stuck {
+            self.time_out(
+                self.last_op(),
+                "NCCL had not accepted it (its first use waits for the other ranks)",
+            );
+        }
+    }
+
+    /// Confirms the spans that have ended and times the next. Returns whether none is left.
+    fn time_spans(self: &Arc<Self>, even_if_queued: bool) -> bool {
+        let mut clocks = lock(&self.clocks);
+        while let Some(span) = clocks.spans.front() {
+            let (lane, sequence) = (span.lane.clone(), span.sequence);
+            match span.end.is_reached() {
+                Ok(true) if self.settle(&lane, sequence) => {
+                    clocks.spans.pop_front();
+                    clocks.running_since = None;
+                    continue;
+                }
+                Ok(true) => {}
+                Ok(false) => {
+                    let running = even_if_queued
+                        || span
+                            .start
+                            .as_ref()
+                            .is_none_or(|start| matches!(start.is_reached(), Ok(true)));
+                    if running
+                        && clocks
+                            .running_since
+                            .get_or_insert_with(Instant::now)
+                            .elapsed()
+                            >= self.config.timeout
+                    {
+                        self.time_out_on_device(&lane, sequence);
+                    }
+                }
+                Err(error) => self.fail(error.during(self.suspects_on(&lane, sequence))),
+            }
+            return false;
+        }
+        true
+    }
+
+    pub(super) fn time_out_on_device(self: &Arc<Self>, lane: &Lane, sequence: u64) {
+        self.time_out(self.suspects_on(lane, sequence), "it had not finished");
+    }
+
+    fn time_out(self: &Arc<Self>, subject: String, symptom: &str) {
+        // An error that NCCL knows of says more than a timeout.
+        self.probe();
+        let mut message = format!(
+            "timed out, as after {:?} {symptom}; a rank may be dead, late or issuing other ops",
+            self.config.timeout
+        );
+        // Ranks that use two communicators in different orders block each other.
+        let others = self.device.runtime().0.watchdog.communicators();
+        let neighbours = others
+            .iter()
+            .filter(|other| !Arc::ptr_eq(other, self) && other.device == self.device);
+        for pending in neighbours.filter_map(|other| other.pending_ops()) {
+            message += &format!("; another communicator on this device is at {pending}");
+        }
+        self.fail(Error::new(ErrorKind::Timeout, message).during(subject));
+    }
+}

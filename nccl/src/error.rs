@@ -1,0 +1,117 @@
+use std::fmt::{self, Display};
+use std::sync::Arc;
+
+/// The result of every fallible call in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, in one sentence that says where and what to change.
+///
+/// ```text
+/// all_gather at src/model.rs:88 on rank 2 of 4: the output holds 31 elements, but 4 ranks of 8 need 32
+/// ```
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    fatal: bool,
+    code: Option<i32>,
+    message: String,
+}
+
+/// The class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// There is no usable library, driver or device, or the runtime is another process's.
+    Unavailable,
+    /// The library in use lacks what was asked for. The message names the version that has it.
+    Unsupported,
+    /// The call was refused, and nothing was enqueued.
+    InvalidArgument,
+    /// Device or host memory ran out.
+    OutOfMemory,
+    /// A deadline passed; see [`Config::timeout`](crate::Config::timeout).
+    Timeout,
+    /// Another rank failed, or the network did.
+    Remote,
+    /// This rank aborted the communicator.
+    Aborted,
+    /// Any other error of the CUDA runtime.
+    Cuda,
+    /// Any other error of NCCL.
+    Nccl,
+}
+
+impl Error {
+    /// The class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// Whether the communicator or stream involved must be given up or recovered. After an error
+    /// that is not fatal, nothing was enqueued and everything still works.
+    pub fn is_fatal(&self) -> bool {
+        self.0.fatal
+    }
+
+    /// The `ncclResult_t` or `cudaError_t` that the library returned, if the error is a library's.
+    pub fn code(&self) -> Option<i32> {
+        self.0.code
+    }
+
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
+        use ErrorKind::*;
+        Self(Arc::new(Details {
+            kind,
+            fatal: matches!(kind, Timeout | Remote | Aborted | Cuda | Nccl),
+            code: None,
+            message: message.to_string(),
+        }))
+    }
+
+    #[cold]
+    pub(crate) fn invalid(message: impl Display) -> Self {
+        Self::new(ErrorKind::InvalidArgument, message)
+    }
+
+    pub(crate) fn with_code(self, code: i32) -> Self {
+        self.edit(|details| details.code = Some(code))
+    }
+
+    pub(crate) fn with_kind(self, kind: ErrorKind) -> Self {
+        self.edit(|details| details.kind = kind)
+    }
+
+    pub(crate) fn fatal(self, fatal: bool) -> Self {
+        self.edit(|details| details.fatal = fatal)
+    }
+
+    /// Puts what was being done, and where, before the cause.
+    #[cold]
+    pub(crate) fn during(self, what: impl Display) -> Self {
+        self.edit(|details| details.message = format!("{what}: {}", details.message))
+    }
+
+    fn edit(mut self, change: impl FnOnce(&mut Details)) -> Self {
+        change(Arc::make_mut(&mut self.0));
+        self
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+/// `unwrap` and a `main` that returns the error print this, so it is the sentence too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,138 @@
+use std::marker::PhantomData;
+use std::{fmt, slice};
+
+use super::host::{Block, Usage};
+use super::{expect_equal_lengths, size_in_bytes, transfer};
+use crate::{
+    Device, DeviceSlice, DeviceSliceMut, Element, Error, ErrorKind, Event, Result, Stream,
+};
+
+/// Page-locked host memory, for copies that neither wait nor stage.
+///
+/// The device may be using it at any time, so the host reaches it only through
+/// [`wait`](Self::wait). Its transfers run in the order they were made, whatever their streams. It
+/// may be dropped while they are pending.
+///
+/// ```
+/// # use nccl::{DeviceBuffer, PinnedBuffer, Runtime, Stream};
+/// # let device = Runtime::emulated(1)?.device(0)?;
+/// let buffer = DeviceBuffer::from_slice(&Stream::new(&device)?, &[1, 2, 3])?;
+/// let mut host = PinnedBuffer::zeros(&device, 3)?;
+/// host.download(&buffer)?;
+/// assert_eq!(host.wait()?, [1, 2, 3]);
+/// # Ok::<(), nccl::Error>(())
+/// ```
+pub struct PinnedBuffer<T: Element> {
+    block: Block,
+    len: usize,
+    device: Device,
+    /// Behind every transfer so far.
+    last: Option<Event>,
+    element: PhantomData<T>,
+}
+
+impl<T: Element> PinnedBuffer<T> {
+    /// `len` zeros, usable with every device of `device`'s runtime, or
+    /// [`OutOfMemory`](ErrorKind::OutOfMemory) if the host cannot lock that much.
+    #[doc(alias = "cudaHostAlloc")]
+    pub fn zeros(device: &Device, len: usize) -> Result<Self> {
+        let bytes = size_in_bytes::<T>(len)?;
+        let block = device.state().host_pool.allocate(bytes)?;
+        // SAFETY: the block is new and that large.
+        unsafe { block.ptr.0.write_bytes(0, bytes) };
+        Ok(Self {
+            block,
+            len,
+            device: device.clone(),
+            last: None,
+            element: PhantomData,
+        })
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Enqueues a copy of `source`, which must have the same length, on the stream of `source`.
+    pub fn download<'a>(&mut self, source: impl Into<DeviceSlice<'a, T>>) -> Result<()> {
+        let source = source.into();
+        expect_equal_lengths(source.len(), self.len)?;
+        // All of it is overwritten, so the failure of a transfer that has ended no longer matters.
+        let ended = self
+            .last()?
+            .map_or(Ok(true), |last| last.marker().is_reached())?;
+        self.chain(source.stream(), !ended)?;
+        // SAFETY: the lengths are equal, the copy is chained, and `wait` waits for it.
+        self.last = Some(unsafe { transfer::device_to_block(source, &mut self.block) }?);
+        Ok(())
+    }
+
+    /// Enqueues a copy into `destination`, which must have the same length, on its stream.
+    pub fn upload<'a>(&mut self, destination: impl Into<DeviceSliceMut<'a, T>>) -> Result<()> {
+        let destination = destination.into();
+        expect_equal_lengths(self.len, destination.len())?;
+        self.chain(destination.stream(), true)?;
+        // SAFETY: as in `download`.
+        self.last = Some(unsafe { transfer::block_to_device(&mut self.block, destination) }?);
+        Ok(())
+    }
+
+    /// Waits for all transfers, and gives the elements to read or change.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Event::wait`]. The failure stays, and passes to the stream of each later
+    /// transfer, until [`recover`](Self::recover), or a download once the failed work has ended.
+    pub fn wait(&mut self) -> Result<&mut [T]> {
+        self.finish(Event::wait)?;
+        // SAFETY: the block holds `len` initialised elements and no transfer is pending. None can
+        // start while the borrow lasts.
+        Ok(unsafe { slice::from_raw_parts_mut(self.block.ptr.0.cast(), self.len) })
+    }
+
+    /// Waits until failed transfers have ended, then clears the failure, as [`Stream::recover`]
+    /// does for a stream. What was downloaded may be garbage.
+    pub fn recover(&mut self) -> Result<()> {
+        self.finish(Event::outlast_failures)
+    }
+
+    fn finish(&mut self, wait: fn(&Event) -> Result<()>) -> Result<()> {
+        self.last()?.map(wait).transpose()?;
+        self.last = None;
+        Ok(())
+    }
+
+    fn chain(&self, stream: &Stream, after_last: bool) -> Result<()> {
+        self.device
+            .expect_runtime("the pinned buffer", stream.device(), "the device memory")?;
+        self.last()?
+            .filter(|_| after_last)
+            .map_or(Ok(()), |last| stream.wait_for(last))
+    }
+
+    fn last(&self) -> Result<Option<&Event>> {
+        self.device.context().libs.epoch.check()?;
+        match self.block.usage {
+            Usage::Unknown => Err(Error::new(
+                ErrorKind::Cuda,
+                "the pinned buffer is lost: the end of a transfer could not be recorded",
+            )),
+            _ => Ok(self.last.as_ref()),
+        }
+    }
+}
+
+impl<T: Element> fmt::Debug for PinnedBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PinnedBuffer")
+            .field("type", &T::TYPE)
+            .field("len", &self.len)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,151 @@
+//! Stream-ordered allocation. Unlike `cudaFree`, its frees never wait for the device, which could
+//! deadlock with a collective that waits for a rank this thread has yet to launch.
+
+use std::ptr;
+use std::sync::Arc;
+
+use cuda_sys::{cudaMemAccessDesc, cudaMemAccessFlagsProtReadWrite, cudaMemAllocationTypePinned};
+use cuda_sys::{cudaMemLocation, cudaMemLocationTypeDevice, cudaMemPool_t, cudaMemPoolProps};
+
+use crate::native::{Context, Ptr, cuda};
+use crate::sync::lock;
+use crate::{Device, Error, ErrorKind, Result, Stream};
+
+/// A device's private pool, so that the settings of a framework's pool stay its own.
+pub(crate) struct Pool {
+    context: Arc<Context>,
+    raw: Ptr<cudaMemPool_t>,
+    /// All the device's memory, in bytes.
+    capacity: usize,
+}
+
+impl Pool {
+    fn of(device: &Device) -> Result<&Self> {
+        let context = device.context();
+        device.state().pool.get_or_try_init(|| {
+            let _entered = context.enter()?;
+            let (mut free, mut capacity, mut raw) = (0, 0, ptr::null_mut());
+            let props = cudaMemPoolProps {
+                allocType: cudaMemAllocationTypePinned,
+                location: location(context),
+                ..Default::default()
+            };
+            // SAFETY: all pointers are valid.
+            unsafe {
+                cuda!(context.libs, cudaMemGetInfo(&mut free, &mut capacity))?;
+                cuda!(context.libs, cudaMemPoolCreate(&mut raw, &props))?;
+            }
+            Ok(Self {
+                context: context.clone(),
+                raw: Ptr(raw),
+                capacity,
+            })
+        })
+    }
+
+    fn open_to(&self, peer: &Context) -> Result<()> {
+        let libs = &self.context.libs;
+        let mut reachable = 0;
+        // SAFETY: the out-pointer is valid.
+        unsafe {
+            cuda!(
+                libs,
+                cudaDeviceCanAccessPeer(&mut reachable, peer.ordinal, self.context.ordinal)
+            )
+        }?;
+        if reachable == 0 {
+            return Ok(());
+        }
+        let access = cudaMemAccessDesc {
+            location: location(peer),
+            flags: cudaMemAccessFlagsProtReadWrite,
+        };
+        // SAFETY: the pool is live, and one descriptor is passed.
+        unsafe { cuda!(libs, cudaMemPoolSetAccess(self.raw.0, &access, 1)) }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        if self.context.libs.epoch.is_current() {
+            // SAFETY: every allocation holds the runtime, so all are freed or queued to be, and
+            // CUDA keeps the pool until they are.
+            let _ = unsafe { cuda!(self.context.libs, cudaMemPoolDestroy(self.raw.0)) };
+        }
+    }
+}
+
+fn location(context: &Context) -> cudaMemLocation {
+    cudaMemLocation {
+        type_: cudaMemLocationTypeDevice,
+        id: context.ordinal,
+    }
+}
+
+/// Ranks of one process read and write each other's buffers directly, and a pool is closed to other
+/// devices by default. This opens the pools of all devices that have had a rank to each other.
+pub(crate) fn open_pool_to_peers(device: &Device) -> Result<()> {
+    let mut peers = lock(&device.runtime().0.peers);
+    if peers.contains(&device.ordinal()) {
+        return Ok(());
+    }
+    for &ordinal in peers.iter() {
+        let peer = device.runtime().device(ordinal)?;
+        Pool::of(device)?.open_to(peer.context())?;
+        Pool::of(&peer)?.open_to(device.context())?;
+    }
+    peers.push(device.ordinal());
+    Ok(())
+}
+
+/// Device memory that is freed in the order of its stream.
+pub(crate) struct Allocation {
+    /// Null if empty.
+    pub ptr: Ptr<*mut u8>,
+    pub stream: Stream,
+}
+
+impl Allocation {
+    /// The contents are unspecified. On the per-thread default stream, the allocation must be
+    /// dropped on this thread, or it leaks.
+    pub fn new(stream: &Stream, bytes: usize) -> Result<Self> {
+        let mut ptr = ptr::null_mut();
+        let allocate = |context: &Arc<Context>, raw| {
+            let pool = Pool::of(stream.device())?;
+            if bytes > pool.capacity {
+                let message = format!("the device has {} bytes in all", pool.capacity);
+                return Err(Error::new(ErrorKind::OutOfMemory, message));
+            }
+            // SAFETY: the pool and the stream are live, and the out-pointer is valid.
+            unsafe {
+                cuda!(
+                    context.libs,
+                    cudaMallocFromPoolAsync(&mut ptr, bytes, pool.raw.0, raw)
+                )
+            }
+        };
+        if bytes > 0 {
+            let ordinal = stream.device().ordinal();
+            stream.state.enqueue(allocate).map_err(|error| {
+                error.during(format!("allocating {bytes} bytes on device {ordinal}"))
+            })?;
+        }
+        Ok(Self {
+            ptr: Ptr(ptr.cast()),
+            stream: stream.clone(),
+        })
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let stream = &self.stream.state;
+        let _ = stream.enqueue(|context, raw| {
+            if self.ptr.0.is_null() || stream.is_lost() {
+                return Ok(());
+            }
+            // SAFETY: all use of the memory is ordered before this point of its stream.
+            unsafe { cuda!(context.libs, cudaFreeAsync(self.ptr.0.cast(), raw)) }
+        });
+    }
+}

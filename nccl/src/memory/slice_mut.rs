@@ -1,0 +1,160 @@
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+
+use super::transfer;
+use crate::{DeviceSlice, Element, Result, Stream};
+
+/// A view of device memory for writing, like `&mut [T]`, with the stream that orders its use.
+///
+/// Methods that narrow the view consume it, so that their result lives as long as the memory. Call
+/// them on [`view_mut`](Self::view_mut) to keep the original.
+pub struct DeviceSliceMut<'a, T: Element> {
+    /// Never copied out with the lifetime `'a` while `self` lives on.
+    whole: DeviceSlice<'a, T>,
+    memory: PhantomData<&'a mut [T]>,
+}
+
+impl<'a, T: Element> DeviceSliceMut<'a, T> {
+    /// A view of memory that something else owns.
+    ///
+    /// # Safety
+    ///
+    /// As for [`DeviceSlice::from_raw_parts`], but reads must be ordered as writes are, and no
+    /// other view of the memory may be used during `'a`.
+    pub unsafe fn from_raw_parts(stream: &'a Stream, ptr: *mut T, len: usize) -> Self {
+        // SAFETY: the caller promises more than a shared view needs.
+        Self::exclusive(unsafe { DeviceSlice::from_raw_parts(stream, ptr, len) })
+    }
+
+    /// `whole` must be cut from an exclusive view that is consumed or reborrowed for `'a`.
+    fn exclusive(whole: DeviceSlice<'a, T>) -> Self {
+        Self {
+            whole,
+            memory: PhantomData,
+        }
+    }
+
+    /// The device address of the first element. It may be null if the view is empty.
+    pub fn as_mut_ptr(&mut self) -> *mut T {
+        self.whole.as_ptr().cast_mut()
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.whole.len()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.whole.is_empty()
+    }
+
+    /// The stream that work on this view runs on.
+    pub fn stream(&self) -> &'a Stream {
+        self.whole.stream()
+    }
+
+    /// The same memory, for reading.
+    pub fn view(&self) -> DeviceSlice<'_, T> {
+        self.whole
+    }
+
+    /// The same memory, borrowed for a shorter time.
+    pub fn view_mut(&mut self) -> DeviceSliceMut<'_, T> {
+        DeviceSliceMut::exclusive(self.whole)
+    }
+
+    /// A part of the view.
+    ///
+    /// # Panics
+    ///
+    /// If the range is out of bounds.
+    #[track_caller]
+    pub fn slice(self, range: impl RangeBounds<usize>) -> Self {
+        Self::exclusive(self.whole.slice(range))
+    }
+
+    /// The elements before `mid`, and the rest.
+    ///
+    /// # Panics
+    ///
+    /// If `mid` is above the length.
+    #[track_caller]
+    pub fn split_at(self, mid: usize) -> (Self, Self) {
+        (
+            Self::exclusive(self.whole.slice(..mid)),
+            Self::exclusive(self.whole.slice(mid..)),
+        )
+    }
+
+    /// Consecutive parts of `size` elements; the last may be shorter.
+    ///
+    /// # Panics
+    ///
+    /// If `size` is zero, as in std.
+    #[track_caller]
+    pub fn chunks(
+        self,
+        size: usize,
+    ) -> impl ExactSizeIterator<Item = Self> + DoubleEndedIterator + use<'a, T> {
+        assert!(size > 0, "the chunk size must not be zero");
+        (0..self.len()).step_by(size).map(move |start| {
+            let rest = self.whole.slice(start..);
+            Self::exclusive(rest.slice(..size.min(rest.len())))
+        })
+    }
+
+    /// The same bytes as elements of another type. It fails as [`DeviceSlice::cast`] does.
+    pub fn cast<U: Element>(self) -> Result<DeviceSliceMut<'a, U>> {
+        self.whole.cast().map(DeviceSliceMut::exclusive)
+    }
+
+    /// Waits for the stream and copies the elements to the host. It fails as
+    /// [`DeviceSlice::to_vec`] does.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        self.whole.to_vec()
+    }
+
+    /// Enqueues a copy of `source`, which must have the same length and stream.
+    #[doc(alias = "cudaMemcpyAsync")]
+    pub fn copy_from<'b>(&mut self, source: impl Into<DeviceSlice<'b, T>>) -> Result<()> {
+        transfer::within_device(source.into(), self.view_mut())
+    }
+
+    /// Enqueues a copy of `values`, which must have the same length. They are staged in page-locked
+    /// memory first, so the host does not wait for the device.
+    pub fn copy_from_host(&mut self, values: &[T]) -> Result<()> {
+        transfer::upload(values, self.view_mut())
+    }
+
+    /// Enqueues setting every element to `value`.
+    #[doc(alias = "cudaMemsetAsync")]
+    pub fn fill(&mut self, value: T) -> Result<()> {
+        transfer::fill(self.view_mut(), value)
+    }
+}
+
+impl<'a, T: Element> From<DeviceSliceMut<'a, T>> for DeviceSlice<'a, T> {
+    fn from(view: DeviceSliceMut<'a, T>) -> Self {
+        view.whole
+    }
+}
+
+impl<'a, T: Element> From<&'a DeviceSliceMut<'_, T>> for DeviceSlice<'a, T> {
+    fn from(view: &'a DeviceSliceMut<'_, T>) -> Self {
+        view.view()
+    }
+}
+
+impl<'a, T: Element> From<&'a mut DeviceSliceMut<'_, T>> for DeviceSliceMut<'a, T> {
+    fn from(view: &'a mut DeviceSliceMut<'_, T>) -> Self {
+        view.view_mut()
+    }
+}
+
+impl<T: Element> fmt::Debug for DeviceSliceMut<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.whole.describe("DeviceSliceMut", f)
+    }
+}

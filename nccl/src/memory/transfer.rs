@@ -1,0 +1,186 @@
+//! Copies. Those of a host slice go through a block of this crate's own, so the device never holds
+//! a pointer into borrowed memory, and a wait that fails can return at once.
+
+use std::ptr;
+
+use cuda_sys::{
+    cudaMemcpyDeviceToDevice, cudaMemcpyDeviceToHost, cudaMemcpyHostToDevice, cudaMemcpyKind,
+};
+
+use super::host::{Block, Usage};
+use crate::element::as_bytes;
+use crate::native::cuda;
+use crate::{DeviceSlice, DeviceSliceMut, Element, Error, ErrorKind, Event, Result, Stream};
+
+/// The most bytes staged at a time.
+const STAGE_BYTES: usize = 8 << 20;
+
+/// # Safety
+///
+/// Both ranges must be of the given kind, disjoint, and free for this use when `stream` gets there.
+unsafe fn copy(
+    stream: &Stream,
+    dst: *mut u8,
+    src: *const u8,
+    bytes: usize,
+    kind: cudaMemcpyKind,
+) -> Result<()> {
+    stream.state.enqueue(|context, raw| match bytes {
+        0 => Ok(()),
+        // SAFETY: the caller vouches for the ranges.
+        _ => unsafe {
+            cuda!(
+                context.libs,
+                cudaMemcpyAsync(dst.cast(), src.cast(), bytes, kind, raw)
+            )
+        },
+    })
+}
+
+/// Copies to or from `block`, and notes until when the device uses it.
+///
+/// # Safety
+///
+/// As for `copy`, with `block` as one of the ranges.
+unsafe fn copy_with(
+    block: &mut Block,
+    stream: &Stream,
+    (dst, src, bytes): (*mut u8, *const u8, usize),
+    kind: cudaMemcpyKind,
+) -> Result<Event> {
+    // SAFETY: the caller vouches for the ranges.
+    unsafe { copy(stream, dst, src, bytes, kind) }?;
+    block.usage = Usage::Unknown;
+    let event = stream.record()?;
+    block.usage = Usage::Until(event.marker().clone());
+    Ok(event)
+}
+
+/// # Safety
+///
+/// `block` must be as large as `src`, with any earlier use ordered before this one, and the host
+/// must leave it alone until the event is reached.
+pub(super) unsafe fn device_to_block<T: Element>(
+    src: DeviceSlice<'_, T>,
+    block: &mut Block,
+) -> Result<Event> {
+    let ranges = (block.ptr.0, src.as_ptr().cast(), src.len() * size_of::<T>());
+    // SAFETY: the view may be read on its stream, and the caller vouches for the block.
+    unsafe { copy_with(block, src.stream(), ranges, cudaMemcpyDeviceToHost) }
+}
+
+/// # Safety
+///
+/// As for `device_to_block`.
+pub(super) unsafe fn block_to_device<T: Element>(
+    block: &mut Block,
+    mut dst: DeviceSliceMut<'_, T>,
+) -> Result<Event> {
+    let ranges = (
+        dst.as_mut_ptr().cast(),
+        block.ptr.0.cast_const(),
+        dst.len() * size_of::<T>(),
+    );
+    // SAFETY: the view may be written on its stream, and the caller vouches for the block.
+    unsafe { copy_with(block, dst.stream(), ranges, cudaMemcpyHostToDevice) }
+}
+
+pub(super) fn within_device<T: Element>(
+    src: DeviceSlice<'_, T>,
+    mut dst: DeviceSliceMut<'_, T>,
+) -> Result<()> {
+    super::expect_equal_lengths(src.len(), dst.len())?;
+    if src.stream() != dst.stream() {
+        return Err(Error::invalid(
+            "the source and the destination of the copy belong to different streams; lend one with Stream::overlap",
+        ));
+    }
+    let bytes = src.len() * size_of::<T>();
+    // SAFETY: both views are that long and of this stream, and the exclusive one overlaps no other.
+    unsafe {
+        copy(
+            src.stream(),
+            dst.as_mut_ptr().cast(),
+            src.as_ptr().cast(),
+            bytes,
+            cudaMemcpyDeviceToDevice,
+        )
+    }
+}
+
+pub(super) fn upload<T: Element>(src: &[T], dst: DeviceSliceMut<'_, T>) -> Result<()> {
+    super::expect_equal_lengths(src.len(), dst.len())?;
+    let pool = &dst.stream().device().state().host_pool;
+    let step = STAGE_BYTES / size_of::<T>();
+    for (src, dst) in src.chunks(step).zip(dst.chunks(step)) {
+        let src = as_bytes(src);
+        let mut block = pool.take(src.len())?;
+        // SAFETY: the block is idle and large enough, and `take` hands it out again only once the
+        // copy has run.
+        unsafe {
+            ptr::copy_nonoverlapping(src.as_ptr(), block.ptr.0, src.len());
+            block_to_device(&mut block, dst)?;
+        }
+        pool.keep(block);
+    }
+    Ok(())
+}
+
+pub(super) fn download<T: Element>(src: DeviceSlice<'_, T>) -> Result<Vec<T>> {
+    if src.is_empty() {
+        return src.stream().synchronize().map(|()| Vec::new());
+    }
+    let mut values = Vec::new();
+    values.try_reserve_exact(src.len()).map_err(|why| {
+        Error::new(
+            ErrorKind::OutOfMemory,
+            format!("downloading {} elements of {}: {why}", src.len(), T::TYPE),
+        )
+    })?;
+    let pool = &src.stream().device().state().host_pool;
+    while values.len() < src.len() {
+        let count = (src.len() - values.len()).min(STAGE_BYTES / size_of::<T>());
+        let mut block = pool.take(count * size_of::<T>())?;
+        // SAFETY: the block is idle, aligned and large enough. It is read only after the copy has
+        // filled it, and any bits are valid elements.
+        unsafe {
+            device_to_block(src.slice(values.len()..values.len() + count), &mut block)?.wait()?;
+            values.extend_from_slice(std::slice::from_raw_parts(block.ptr.0.cast(), count));
+        }
+        pool.keep(block);
+    }
+    Ok(values)
+}
+
+/// Sets every byte.
+pub(super) fn set_bytes<T: Element>(mut dst: DeviceSliceMut<'_, T>, byte: u8) -> Result<()> {
+    let (ptr, bytes) = (dst.as_mut_ptr(), dst.len() * size_of::<T>());
+    dst.stream().state.enqueue(|context, raw| match bytes {
+        0 => Ok(()),
+        // SAFETY: the view may be written on its stream.
+        _ => unsafe {
+            cuda!(
+                context.libs,
+                cudaMemsetAsync(ptr.cast(), byte.into(), bytes, raw)
+            )
+        },
+    })
+}
+
+/// cudart sets only bytes, so any other value is uploaded once and then doubled on the device.
+pub(super) fn fill<T: Element>(mut dst: DeviceSliceMut<'_, T>, value: T) -> Result<()> {
+    let seed = [value; 512];
+    let bytes = as_bytes(&seed[..1]);
+    if bytes.iter().all(|&byte| byte == bytes[0]) {
+        return set_bytes(dst, bytes[0]);
+    }
+    let mut filled = dst.len().min(seed.len());
+    upload(&seed[..filled], dst.view_mut().slice(..filled))?;
+    while filled < dst.len() {
+        let (head, tail) = dst.view_mut().split_at(filled);
+        let count = filled.min(tail.len());
+        within_device(head.view().slice(..count), tail.slice(..count))?;
+        filled += count;
+    }
+    Ok(())
+}

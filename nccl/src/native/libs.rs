@@ -1,0 +1,193 @@
+use std::ffi::{c_char, c_int};
+use std::path::PathBuf;
+use std::ptr;
+
+use cuda_sys::{cudaError_t, cudaErrorMemoryAllocation};
+use nccl_sys::{ncclComm_t, ncclInProgress, ncclResult_t};
+
+use super::advice::advised;
+use super::process::Epoch;
+use super::{cuda, nccl};
+use crate::{Error, ErrorKind, Result, Version};
+
+/// One NCCL and one cudart, of versions that this crate supports.
+pub(crate) struct Libs {
+    pub nccl: nccl_sys::Api,
+    pub cuda: cuda_sys::Api,
+    pub version: Version,
+    pub cuda_version: c_int,
+    pub epoch: Epoch,
+    pub origin: Origin,
+}
+
+pub(crate) enum Origin {
+    /// The path of libnccl.
+    Loaded(PathBuf),
+    #[cfg(feature = "emu")]
+    Emulated(nccl_emu::Machine),
+}
+
+/// An NCCL call that did not return success.
+#[derive(Clone, Copy)]
+pub(crate) struct NcclFailure {
+    pub function: &'static str,
+    /// `None` if the library lacks the function.
+    pub code: Option<ncclResult_t>,
+}
+
+impl NcclFailure {
+    /// The call was accepted, and a thread of NCCL's is still carrying it out.
+    pub fn is_in_progress(self) -> bool {
+        self.code == Some(ncclInProgress)
+    }
+}
+
+impl Libs {
+    /// # Safety
+    ///
+    /// The tables must behave as NCCL and cudart do, for the rest of the process.
+    pub unsafe fn new(nccl: nccl_sys::Api, cuda: cuda_sys::Api, origin: Origin) -> Result<Self> {
+        let version = Version::new(0, 0, 0);
+        let mut libs = Self {
+            nccl,
+            cuda,
+            version,
+            cuda_version: 0,
+            epoch: Epoch::now(),
+            origin,
+        };
+        let unavailable = |message| Err(Error::new(ErrorKind::Unavailable, message));
+
+        // Without these a group could be left open, or a failure go unseen or unstopped.
+        let needed = [
+            ("ncclGetVersion", libs.nccl.ncclGetVersion.is_some()),
+            ("ncclGroupStart", libs.nccl.ncclGroupStart.is_some()),
+            ("ncclGroupEnd", libs.nccl.ncclGroupEnd.is_some()),
+            ("ncclCommAbort", libs.nccl.ncclCommAbort.is_some()),
+            (
+                "ncclCommGetAsyncError",
+                libs.nccl.ncclCommGetAsyncError.is_some(),
+            ),
+        ];
+        if let Some((name, _)) = needed.iter().find(|(_, present)| !present) {
+            return unavailable(format!(
+                "the library lacks {name}, so it is not NCCL 2.18 or later"
+            ));
+        }
+        let (mut code, mut cuda_version) = (0, 0);
+        // SAFETY: the out-pointer is valid.
+        unsafe { nccl!(libs, ncclGetVersion(&mut code)) }
+            .map_err(|failure| libs.explain(failure))?;
+        libs.version = Version::from_code(code.unsigned_abs());
+        if libs.version.major() != 2 || libs.version.minor() < 18 {
+            return unavailable(format!(
+                "this is NCCL {}, but 2.18 or a later 2.x is needed",
+                libs.version
+            ));
+        }
+        // SAFETY: the out-pointer is valid.
+        unsafe { cuda!(libs, cudaRuntimeGetVersion(&mut cuda_version)) }?;
+        libs.cuda_version = cuda_version;
+        if cuda_version < 12_000 {
+            return unavailable(format!(
+                "the CUDA runtime is {}, but 12.0 or later is needed",
+                libs.cuda_release()
+            ));
+        }
+        Ok(libs)
+    }
+
+    /// The CUDA version as people write it.
+    pub fn cuda_release(&self) -> String {
+        format!(
+            "{}.{}",
+            self.cuda_version / 1000,
+            self.cuda_version % 1000 / 10
+        )
+    }
+
+    #[cold]
+    pub fn cuda_error(&self, function: &str, code: Option<cudaError_t>) -> Error {
+        let Some(code) = code else {
+            return Error::new(
+                ErrorKind::Unsupported,
+                format!("the loaded CUDA runtime lacks {function}"),
+            );
+        };
+        // SAFETY: both take any argument, and the text is static.
+        let text = unsafe {
+            // A framework on this thread would take the error for one of its own launches'.
+            self.cuda.cudaGetLastError.map(|clear| clear());
+            read_text(self.cuda.cudaGetErrorString.map(|describe| describe(code)))
+        };
+        let kind = if code == cudaErrorMemoryAllocation {
+            ErrorKind::OutOfMemory
+        } else {
+            ErrorKind::Cuda
+        };
+        let message = format!("{function} failed with CUDA error {} ({text})", code.0);
+        Error::new(kind, advised(message)).with_code(code.0 as i32)
+    }
+
+    /// The error for a failure that concerns no communicator.
+    #[cold]
+    pub fn explain(&self, failure: NcclFailure) -> Error {
+        // SAFETY: NCCL takes a null communicator here.
+        unsafe { self.explain_on(ptr::null_mut(), failure) }
+    }
+
+    /// # Safety
+    ///
+    /// `comm` must be null or live.
+    #[cold]
+    pub unsafe fn explain_on(&self, comm: ncclComm_t, failure: NcclFailure) -> Error {
+        let NcclFailure { function, code } = failure;
+        let Some(code) = code else {
+            let since = match function {
+                "ncclCommShrink" => 27,
+                "ncclCommInitRankConfig" => 18,
+                name if name.ends_with("Config") => 32,
+                _ => 18,
+            };
+            return self.version.lacks(since, function);
+        };
+        // SAFETY: the caller vouches for `comm`, and both texts are in static storage.
+        let (text, last) = unsafe {
+            (
+                read_text(self.nccl.ncclGetErrorString.map(|describe| describe(code))),
+                read_text(self.nccl.ncclGetLastError.map(|last| last(comm))),
+            )
+        };
+        let kind = match code {
+            nccl_sys::ncclInvalidArgument => ErrorKind::InvalidArgument,
+            nccl_sys::ncclRemoteError => ErrorKind::Remote,
+            nccl_sys::ncclTimeout => ErrorKind::Timeout,
+            nccl_sys::ncclUnhandledCudaError if last.contains("out of memory") => {
+                ErrorKind::OutOfMemory
+            }
+            _ => ErrorKind::Nccl,
+        };
+        let mut message = format!("{function} gave NCCL error {} ({text})", code.0);
+        if !last.is_empty() {
+            // It is one buffer for the whole process, so it may be about something else.
+            message += &format!("; NCCL's last message was \"{last}\"");
+        }
+        Error::new(kind, advised(message)).with_code(code.0 as i32)
+    }
+}
+
+/// Copies a library's message with a bound: NCCL rewrites its 1024-byte buffer without a lock, so
+/// the terminator can move while it is read.
+///
+/// # Safety
+///
+/// A pointer that is not null must be readable up to a NUL, or for 1024 bytes.
+unsafe fn read_text(text: Option<*const c_char>) -> String {
+    let Some(text) = text.filter(|text| !text.is_null()) else {
+        return String::new();
+    };
+    // SAFETY: reading stops at the first NUL or at the bound.
+    let byte = |i| unsafe { text.cast::<u8>().add(i).read_volatile() };
+    let bytes: Vec<u8> = (0..1024).map(byte).take_while(|&byte| byte != 0).collect();
+    String::from_utf8_lossy(&bytes).trim().to_owned()
+}

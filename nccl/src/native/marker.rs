@@ -1,0 +1,84 @@
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use cuda_sys::{cudaErrorNotReady, cudaEvent_t, cudaEventDisableTiming, cudaStream_t, cudaSuccess};
+
+use super::{Context, Ptr, cuda};
+use crate::Result;
+use crate::sync::lock;
+
+/// The most events that a device keeps for reuse.
+const SPARE_EVENTS: usize = 256;
+
+/// A CUDA event, recorded once. It says that a stream got this far, not that its work was right.
+pub(crate) struct Marker {
+    context: Arc<Context>,
+    raw: Ptr<cudaEvent_t>,
+    reached: AtomicBool,
+}
+
+impl Marker {
+    /// # Safety
+    ///
+    /// `stream` must be a live stream of the context's device, and that device must be current.
+    pub unsafe fn record(context: &Arc<Context>, stream: cudaStream_t) -> Result<Self> {
+        let spare = lock(&context.spare_events).pop();
+        let mut raw = spare.unwrap_or(Ptr(ptr::null_mut()));
+        if spare.is_none() {
+            // SAFETY: the out-pointer is valid.
+            unsafe {
+                cuda!(
+                    context.libs,
+                    cudaEventCreateWithFlags(&mut raw.0, cudaEventDisableTiming)
+                )
+            }?;
+        }
+        let marker = Self {
+            context: context.clone(),
+            raw,
+            reached: AtomicBool::new(false),
+        };
+        // SAFETY: both are live. Recording an event again does not disturb earlier waits on it.
+        unsafe { cuda!(context.libs, cudaEventRecord(raw.0, stream)) }?;
+        Ok(marker)
+    }
+
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    pub fn as_raw(&self) -> cudaEvent_t {
+        self.raw.0
+    }
+
+    pub fn is_reached(&self) -> Result<bool> {
+        if self.reached.load(Ordering::Acquire) {
+            return Ok(true);
+        }
+        let libs = &self.context.libs;
+        libs.epoch.check()?;
+        // SAFETY: the event is live. A query works whichever device is current.
+        match unsafe { libs.cuda.cudaEventQuery.map(|query| query(self.raw.0)) } {
+            Some(code) if code == cudaSuccess => self.reached.store(true, Ordering::Release),
+            Some(code) if code == cudaErrorNotReady => return Ok(false),
+            code => return Err(libs.cuda_error("cudaEventQuery", code)),
+        }
+        Ok(true)
+    }
+}
+
+impl Drop for Marker {
+    fn drop(&mut self) {
+        if !self.context.libs.epoch.is_current() {
+            return;
+        }
+        let mut spare = lock(&self.context.spare_events);
+        if spare.len() < SPARE_EVENTS {
+            spare.push(self.raw);
+        } else {
+            // SAFETY: the event is ours, and CUDA defers the destruction of a pending one.
+            let _ = unsafe { cuda!(self.context.libs, cudaEventDestroy(self.raw.0)) };
+        }
+    }
+}

@@ -1,0 +1,274 @@
+//! The ops of a communicator.
+
+use super::draft::{Draft, Flaw, Plan};
+use crate::{Communicator, DeviceSlice, DeviceSliceMut, Element, Op, OpKind, Reduction, Stream};
+
+/// Each method makes an [`Op`], which checks its arguments and does nothing until it is enqueued.
+///
+/// | Parameter | Takes |
+/// |---|---|
+/// | `src` | `&DeviceBuffer`, `DeviceSlice`, `DeviceSliceMut` or `&DeviceSliceMut` |
+/// | `dst`, `buffer` | `&mut DeviceBuffer`, `DeviceSliceMut` or `&mut DeviceSliceMut` |
+/// | `reduction` | a [`ReduceOp`](crate::ReduceOp) or a [`PreMulSum`](crate::PreMulSum) |
+///
+/// A buffer with a *chunk per rank* is [`size`](Self::size) equal parts, in rank order. An
+/// `Option` is needed on the root only; on other ranks it is checked if given, but not accessed.
+impl Communicator {
+    /// Reduces `src` over all ranks into `dst`, of the same length, on every rank.
+    #[doc(alias = "ncclAllReduce")]
+    #[track_caller]
+    #[inline(always)]
+    pub fn all_reduce<'a, T: Element>(
+        &'a self,
+        src: impl Into<DeviceSlice<'a, T>>,
+        dst: impl Into<DeviceSliceMut<'a, T>>,
+        reduction: impl Reduction<T> + 'a,
+    ) -> Op<'a> {
+        Draft::new(self, OpKind::AllReduce)
+            .reducing(reduction)
+            .finish(Plan::equal(src.into(), dst.into()))
+    }
+
+    /// Reduces `buffer` over all ranks, into itself.
+    #[track_caller]
+    #[inline(always)]
+    pub fn all_reduce_in_place<'a, T: Element>(
+        &'a self,
+        buffer: impl Into<DeviceSliceMut<'a, T>>,
+        reduction: impl Reduction<T> + 'a,
+    ) -> Op<'a> {
+        Draft::new(self, OpKind::AllReduce)
+            .reducing(reduction)
+            .finish(Plan::in_place(buffer.into()))
+    }
+
+    /// Puts each rank's `src` into its chunk of `dst`, on every rank.
+    #[doc(alias = "ncclAllGather")]
+    #[track_caller]
+    #[inline(always)]
+    pub fn all_gather<'a, T: Element>(
+        &'a self,
+        src: impl Into<DeviceSlice<'a, T>>,
+        dst: impl Into<DeviceSliceMut<'a, T>>,
+    ) -> Op<'a> {
+        Draft::new(self, OpKind::AllGather).finish(Plan::gathering(
+            src.into(),
+            dst.into(),
+            self.size(),
+        ))
+    }
+
+    /// Fills each chunk of `buffer` from the rank that it stands for. The input is this rank's chunk.
+    #[track_caller]
+    #[inline(always)]
+    pub fn all_gather_in_place<'a, T: Element>(
+        &'a self,
+        buffer: impl Into<DeviceSliceMut<'a, T>>,
+    ) -> Op<'a> {
+        Draft::new(self, OpKind::AllGather).finish(Plan::from_own_chunk(buffer.into(), self))
+    }
+
+    /// Reduces `src`, which has a chunk per rank, over all ranks, and puts this rank's chunk of the
+    /// result into `dst`.
+    #[doc(alias = "ncclReduceScatter")]
+    #[track_caller]
+    #[inline(always)]
+    pub fn reduce_scatter<'a, T: Element>(
+        &'a self,
+        src: impl Into<DeviceSlice<'a, T>>,
+        dst: impl Into<DeviceSliceMut<'a, T>>,
+        reduction: impl Reduction<T> + 'a,
+    ) -> Op<'a> {
+        Draft::new(self, OpKind::ReduceScatter)
+            .reducing(reduction)
+            .finish(Plan::scattering(src.into(), dst.into(), self.size()))
+    }
+
+    /// Reduces this rank's chunk of `buffer` over all ranks. The other chunks stay as they are.
+    #[track_caller]
+    #[inline(always)]
+    pub fn reduce_scatter_in_place<'a, T: Element>(
+        &'a self,
+        buffer: impl Into<DeviceSliceMut<'a, T>>,
+        reduction: impl Reduction<T> + 'a,
+    ) -> Op<'a> {
+        Draft::new(self, OpKind::ReduceScatter)
+            .reducing(reduction)
+            .finish(Plan::to_own_chunk(buffer.into(), self))
+    }
+
+    /// Copies the root's `src` into `dst`, of the same length, on every rank.
+    #[doc(alias = "ncclBroadcast")]
+    #[track_caller]
+    #[inline(always)]
+    pub fn broadcast<'a, T: Element>(
+        &'a self,
+        src: Option<DeviceSlice<'a, T>>,
+        dst: impl Into<DeviceSliceMut<'a, T>>,
+        root: usize,
+    ) -> Op<'a> {
+        let plan = match src {
+            Some(src) => Plan::equal(src, dst.into()),
+            None if root == self.rank() => Err(Flaw::RootLacks("input")),
+            None => Plan::in_place(dst.into()),
+        };
+        Draft::new(self, OpKind::Broadcast).with(root, plan)
+    }
+
+    /// Copies the root's `buffer` into that of every other rank.
+    #[doc(alias = "ncclBcast")]
+    #[track_caller]
+    #[inline(always)]
+    pub fn broadcast_in_place<'a, T: Element>(
+        &'a self,
+        buffer: impl Into<DeviceSliceMut<'a, T>>,
+        root: usize,
+    ) -> Op<'a> {
+        Draft::new(self, OpKind::Broadcast).with(root, Plan::in_place(buffer.into()))
+    }
+
+    /// Reduces `src` over all ranks into the root's `dst`, of the same length.
+    #[doc(alias = "ncclReduce")]
+    #[track_caller]
+    #[inline(always)]
+    pub fn reduce<'a, T: Element>(
+        &'a self,
+        src: impl Into<DeviceSlice<'a, T>>,
+        dst: Option<DeviceSliceMut<'a, T>>,
+        reduction: impl Reduction<T> + 'a,
+        root: usize,
+    ) -> Op<'a> {
+        let plan = match dst {
+            Some(dst) => Plan::equal(src.into(), dst),
+            None if root == self.rank() => Err(Flaw::RootLacks("output")),
+            None => Plan::input_only(src.into()),
+        };
+        Draft::new(self, OpKind::Reduce)
+            .reducing(reduction)
+            .with(root, plan)
+    }
+
+    /// Reduces `buffer` over all ranks into the root's. Those of the other ranks stay as they are.
+    #[track_caller]
+    #[inline(always)]
+    pub fn reduce_in_place<'a, T: Element>(
+        &'a self,
+        buffer: impl Into<DeviceSliceMut<'a, T>>,
+        reduction: impl Reduction<T> + 'a,
+        root: usize,
+    ) -> Op<'a> {
+        Draft::new(self, OpKind::Reduce)
+            .reducing(reduction)
+            .with(root, Plan::in_place(buffer.into()))
+    }
+
+    /// Puts each rank's `src` into its chunk of the root's `dst`.
+    #[doc(alias = "ncclGather")]
+    #[track_caller]
+    #[inline(always)]
+    pub fn gather<'a, T: Element>(
+        &'a self,
+        src: impl Into<DeviceSlice<'a, T>>,
+        dst: Option<DeviceSliceMut<'a, T>>,
+        root: usize,
+    ) -> Op<'a> {
+        let plan = match dst {
+            Some(dst) => Plan::gathering(src.into(), dst, self.size()),
+            None if root == self.rank() => Err(Flaw::RootLacks("output")),
+            None => Plan::input_only(src.into()),
+        };
+        Draft::new(self, OpKind::Gather).with(root, plan)
+    }
+
+    /// Copies each rank's own chunk of `buffer` into the same chunk of the root's.
+    #[track_caller]
+    #[inline(always)]
+    pub fn gather_in_place<'a, T: Element>(
+        &'a self,
+        buffer: impl Into<DeviceSliceMut<'a, T>>,
+        root: usize,
+    ) -> Op<'a> {
+        Draft::new(self, OpKind::Gather).with(root, Plan::from_own_chunk(buffer.into(), self))
+    }
+
+    /// Puts each chunk of the root's `src` into the `dst` of the rank that it stands for.
+    #[doc(alias = "ncclScatter")]
+    #[track_caller]
+    #[inline(always)]
+    pub fn scatter<'a, T: Element>(
+        &'a self,
+        src: Option<DeviceSlice<'a, T>>,
+        dst: impl Into<DeviceSliceMut<'a, T>>,
+        root: usize,
+    ) -> Op<'a> {
+        let plan = match src {
+            Some(src) => Plan::scattering(src, dst.into(), self.size()),
+            None if root == self.rank() => Err(Flaw::RootLacks("input")),
+            None => Plan::output_only(dst.into()),
+        };
+        Draft::new(self, OpKind::Scatter).with(root, plan)
+    }
+
+    /// Copies each chunk of the root's `buffer` into the same chunk of the rank that it stands for.
+    #[track_caller]
+    #[inline(always)]
+    pub fn scatter_in_place<'a, T: Element>(
+        &'a self,
+        buffer: impl Into<DeviceSliceMut<'a, T>>,
+        root: usize,
+    ) -> Op<'a> {
+        Draft::new(self, OpKind::Scatter).with(root, Plan::to_own_chunk(buffer.into(), self))
+    }
+
+    /// Sends chunk `i` of `src` to rank `i`, and receives chunk `i` of `dst` from it. NCCL has no
+    /// in-place form of this.
+    #[doc(alias = "ncclAlltoAll")]
+    #[track_caller]
+    #[inline(always)]
+    pub fn all_to_all<'a, T: Element>(
+        &'a self,
+        src: impl Into<DeviceSlice<'a, T>>,
+        dst: impl Into<DeviceSliceMut<'a, T>>,
+    ) -> Op<'a> {
+        Draft::new(self, OpKind::AllToAll).finish(Plan::exchanging(
+            src.into(),
+            dst.into(),
+            self.size(),
+        ))
+    }
+
+    /// Sends `src` to `peer`, whose [`recv`](Self::recv) must have the same length and type.
+    ///
+    /// Sends and receives between two ranks match in order; there are no tags. A send is not
+    /// buffered, so ranks that send to each other must [`group`](crate::group) each send with its
+    /// receive. An empty send still needs its receive.
+    #[doc(alias = "ncclSend")]
+    #[track_caller]
+    #[inline(always)]
+    pub fn send<'a, T: Element>(
+        &'a self,
+        src: impl Into<DeviceSlice<'a, T>>,
+        peer: usize,
+    ) -> Op<'a> {
+        Draft::new(self, OpKind::Send).with(peer, Plan::input_only(src.into()))
+    }
+
+    /// Receives the next [`send`](Self::send) of `peer` into `dst`.
+    #[doc(alias = "ncclRecv")]
+    #[track_caller]
+    #[inline(always)]
+    pub fn recv<'a, T: Element>(
+        &'a self,
+        dst: impl Into<DeviceSliceMut<'a, T>>,
+        peer: usize,
+    ) -> Op<'a> {
+        Draft::new(self, OpKind::Recv).with(peer, Plan::output_only(dst.into()))
+    }
+
+    /// Holds `stream` until every rank's stream has reached its barrier. To other programs it is an
+    /// all-reduce that sums one `u8`.
+    #[track_caller]
+    pub fn barrier<'a>(&'a self, stream: &'a Stream) -> Op<'a> {
+        Draft::<u8>::new(self, OpKind::Barrier).finish(Plan::scratch(stream))
+    }
+}

@@ -1,0 +1,181 @@
+//! One communicator's part in a batch: its turn, and what its ops need before and after the calls.
+
+use std::sync::Arc;
+
+use nccl_sys::{ncclDataType_t, ncclRedOp_t, ncclScalarHostImmediate, ncclUint8};
+
+use super::issue::Launch;
+use super::{Call, OpKind};
+use crate::comm::{Core, Lane, Span, Turn};
+use crate::memory::Allocation;
+use crate::native::{Marker, nccl};
+use crate::{Error, Event, ReduceOp, ReductionKind, Result, Stream};
+
+/// A communicator with ops in the batch.
+pub(super) struct Member<'a> {
+    pub core: &'a Arc<Core>,
+    stream: &'a Stream,
+    lane: Arc<Lane>,
+    /// Before the ops, if they are watched.
+    start: Option<Marker>,
+    /// What its barriers reduce.
+    scratch: Option<Allocation>,
+    operators: Operators<'a>,
+    pub turn: Turn<'a>,
+}
+
+/// A member that has given up its turn.
+pub(super) struct Left<'a> {
+    pub core: &'a Arc<Core>,
+    pub stream: &'a Stream,
+    pub outcome: Result<Option<Event>>,
+    pub scratch: Option<Allocation>,
+}
+
+impl<'a> Member<'a> {
+    pub fn new(call: &Call<'a>, turn: Turn<'a>) -> Self {
+        let Call { core, stream, .. } = *call;
+        let lane = core.lane(&turn, stream);
+        Self {
+            core,
+            stream,
+            lane,
+            start: None,
+            scratch: None,
+            operators: Operators {
+                core,
+                made: Vec::new(),
+            },
+            turn,
+        }
+    }
+
+    pub fn prepare(&mut self, call: &Call<'_>) -> Result<Launch> {
+        let (libs, signature) = (self.core.libs(), &call.signature);
+        let data_type = match signature.data_type {
+            // Libraries without FP8 move it as bytes.
+            data_type if data_type.is_fp8() && libs.version.minor() < 24 => ncclUint8,
+            data_type => ncclDataType_t(data_type as _),
+        };
+        let op = match signature.reduction {
+            // One rank's average is a copy, and NCCL's scaling skipped a tail before 2.29.7.
+            Some(ReductionKind::BuiltIn(ReduceOp::Avg)) if self.core.size == 1 => nccl_sys::ncclSum,
+            Some(ReductionKind::BuiltIn(op)) => ncclRedOp_t(op as _),
+            Some(ReductionKind::PreMulSum) => {
+                self.operators.make(&self.turn, call.scalar, data_type)?
+            }
+            None => nccl_sys::ncclSum,
+        };
+        let mut launch = Launch::new(call, self.turn.handle(), data_type, op);
+        if signature.kind == OpKind::Barrier {
+            let scratch = match &mut self.scratch {
+                Some(scratch) => scratch,
+                none => none.insert(Allocation::new(self.stream, 1)?),
+            };
+            (launch.send, launch.recv) = (scratch.ptr.0.cast(), scratch.ptr.0.cast());
+        }
+        Ok(launch)
+    }
+
+    pub fn mark_start(&mut self, watch: bool) -> Result<()> {
+        if (watch || self.core.config.watch_each_op) && !self.stream.state.is_capturing()? {
+            self.start = Some(self.stream.state.mark()?);
+        }
+        Ok(())
+    }
+
+    /// Ties the issued ops to the stream, failed or not, and gives up the turn.
+    pub fn leave(self) -> Left<'a> {
+        let Self {
+            core,
+            stream,
+            lane,
+            start,
+            scratch,
+            operators,
+            mut turn,
+        } = self;
+        drop(operators);
+        let sequence = core.recorder.last();
+        let mut event = None;
+        if start.is_some() {
+            lane.count_watched(sequence);
+            event = stream.record().ok();
+        }
+        match &event {
+            Some(event) => core.watch(Span {
+                lane: lane.clone(),
+                sequence,
+                start,
+                end: event.marker().clone(),
+            }),
+            None => lane.count_unwatched(sequence),
+        }
+        let ordinary = !core.config.watch_each_op && !core.is_nonblocking();
+        turn.shortcut = ordinary.then_some((stream.state.id, lane));
+        let outcome = if turn.leave() {
+            Ok(event)
+        } else {
+            Err(overtaken(core, stream))
+        };
+        Left {
+            core,
+            stream,
+            outcome,
+            scratch,
+        }
+    }
+}
+
+/// The `PreMulSum` operators of a batch, which NCCL needs only until the ops are enqueued. This
+/// must be dropped before the turn that made them.
+struct Operators<'a> {
+    core: &'a Core,
+    made: Vec<ncclRedOp_t>,
+}
+
+impl Operators<'_> {
+    fn make(
+        &mut self,
+        turn: &Turn<'_>,
+        mut scalar: u64,
+        data_type: ncclDataType_t,
+    ) -> Result<ncclRedOp_t> {
+        let (mut op, scalar) = (nccl_sys::ncclSum, (&raw mut scalar).cast());
+        // SAFETY: the turn keeps the handle live, and the scalar is copied during the call.
+        unsafe {
+            nccl!(
+                self.core.libs(),
+                ncclRedOpCreatePreMulSum(
+                    &mut op,
+                    scalar,
+                    data_type,
+                    ncclScalarHostImmediate,
+                    turn.handle()
+                )
+            )
+        }
+        .map_err(|failure| turn.explain(failure))?;
+        self.made.push(op);
+        Ok(op)
+    }
+}
+
+impl Drop for Operators<'_> {
+    fn drop(&mut self) {
+        // A failed communicator is only ever revoked or freed, which takes its operators with it.
+        for &op in self.made.iter().filter(|_| !self.core.gate.is_shut()) {
+            // SAFETY: the turn is still held, and the operator is this communicator's.
+            let _ = unsafe { nccl!(self.core.libs(), ncclRedOpDestroy(op, self.core.handle.0)) };
+        }
+    }
+}
+
+/// The communicator failed while an op was being enqueued. Returns the cause.
+#[cold]
+#[inline(never)]
+pub(super) fn overtaken(core: &Arc<Core>, stream: &Stream) -> Error {
+    // Another thread may have recovered the stream before this op reached it.
+    core.remind(stream);
+    core.why_shut()
+}

@@ -1,0 +1,165 @@
+//! Collectives as values: how they are made, checked and handed to NCCL.
+
+mod agreement;
+mod batch;
+mod collectives;
+mod draft;
+mod issue;
+mod member;
+mod shortcut;
+mod signature;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use signature::OpKind;
+pub(crate) use signature::Signature;
+use smallvec::SmallVec;
+
+use crate::comm::Core;
+use crate::native::Ptr;
+use crate::{Error, Event, OpConfig, Result, Stream};
+
+/// A collective, send or receive that has not been enqueued yet. A [`Communicator`](crate::Communicator)
+/// makes it, and it borrows its buffers until it is enqueued, alone or in a [`group`].
+///
+/// Making an op never fails. Bad arguments are reported when it is enqueued, as
+/// [`InvalidArgument`](crate::ErrorKind::InvalidArgument): nothing reaches NCCL then, and the
+/// communicator stays usable. Its buffers must all belong to one stream, on the communicator's
+/// device, and have exactly the lengths that the op needs.
+#[must_use = "an op does nothing until it is enqueued"]
+pub struct Op<'a>(Result<Call<'a>>);
+
+/// An op whose buffers fit it: `send` and `recv` hold what NCCL will access for this signature.
+#[derive(Clone, Copy)]
+struct Call<'a> {
+    core: &'a Arc<Core>,
+    stream: &'a Stream,
+    /// Null where this rank has no input.
+    send: Ptr<*mut u8>,
+    /// Null where this rank has no output.
+    recv: Ptr<*mut u8>,
+    signature: Signature,
+    /// The bytes of a `PreMulSum`'s scalar.
+    scalar: u64,
+    config: Option<&'a OpConfig>,
+}
+
+impl<'a> Op<'a> {
+    /// Runs this collective with its own settings. Enqueueing it is
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) before NCCL 2.32, and refused for a send or
+    /// receive.
+    #[doc(
+        alias = "ncclAllReduceConfig",
+        alias = "ncclAllGatherConfig",
+        alias = "ncclReduceScatterConfig"
+    )]
+    #[doc(
+        alias = "ncclBroadcastConfig",
+        alias = "ncclReduceConfig",
+        alias = "ncclAlltoAllConfig"
+    )]
+    #[doc(alias = "ncclGatherConfig", alias = "ncclScatterConfig")]
+    pub fn config(self, config: &'a OpConfig) -> Self {
+        Self(self.0.map(|call| Call {
+            config: Some(config),
+            ..call
+        }))
+    }
+
+    /// Puts the op on its buffers' stream and returns. It never waits for the device, but the first
+    /// use of a connection waits on the host for the other ranks.
+    ///
+    /// # Errors
+    ///
+    /// A refusal; the failure of the communicator; that of the stream, if a wait has reported it
+    /// and it is not recovered; or [`Timeout`](crate::ErrorKind::Timeout) if the other ranks do not
+    /// connect. Before NCCL 2.28.7 nothing can end that last wait.
+    #[inline(always)]
+    pub fn enqueue(self) -> Result<()> {
+        let call = self.0?;
+        match call.try_shortcut() {
+            Some(outcome) => outcome,
+            None => enqueue_alone(call),
+        }
+    }
+
+    /// Enqueues the op and returns an event behind it. Its timeout runs from when the stream reaches
+    /// it, whether or not anyone waits.
+    pub fn start(self) -> Result<Event> {
+        let call = self.0?;
+        match batch::submit(&[call], true)? {
+            Some(event) => Ok(event),
+            None => call.stream.record(),
+        }
+    }
+
+    /// [`start`](Self::start), then [`Event::wait`].
+    pub fn wait(self) -> Result<()> {
+        self.start()?.wait()
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn enqueue_alone(call: Call<'_>) -> Result<()> {
+    batch::submit(&[call], false).map(drop)
+}
+
+/// Enqueues ops together: sends with their receives, the ranks that one thread drives, or many
+/// small collectives in one launch. They may run in any order, so none can use another's output.
+///
+/// All ops are collected and checked before NCCL sees any, so after a refusal, or a panic in the
+/// iterator, nothing is enqueued. Beyond the checks of each [`Op`]: all must be of one runtime;
+/// those of one communicator must share a stream; a send to this rank itself needs its receive; and
+/// matching ops of ranks of one communicator must agree. Otherwise it fails as [`Op::enqueue`] does.
+///
+/// ```
+/// # use nccl::{Communicator, Config, DeviceBuffer, Runtime, Stream, group};
+/// # let devices = Runtime::emulated(2)?.devices();
+/// # let comms = Communicator::init_all(&devices, &Config::default())?;
+/// let message = DeviceBuffer::from_slice(&Stream::new(&devices[0])?, &[7u8, 8])?;
+/// let mut inbox = DeviceBuffer::<u8>::zeros(&Stream::new(&devices[1])?, 2)?;
+/// group([comms[0].send(&message, 1), comms[1].recv(&mut inbox, 0)])?;
+/// assert_eq!(inbox.to_vec()?, [7, 8]);
+/// # Ok::<(), nccl::Error>(())
+/// ```
+#[doc(alias = "ncclGroupStart", alias = "ncclGroupEnd")]
+pub fn group<'a>(ops: impl IntoIterator<Item = Op<'a>>) -> Result<()> {
+    let mut calls = SmallVec::<[Call<'a>; 16]>::new();
+    for op in ops {
+        calls.push(op.0?);
+    }
+    batch::submit(&calls, false).map(drop)
+}
+
+impl Call<'_> {
+    /// The error with this op as its subject.
+    #[cold]
+    fn blame(&self, error: Error) -> Error {
+        error.during(subject(self.core, &self.signature))
+    }
+}
+
+fn subject(core: &Core, signature: &Signature) -> String {
+    format!(
+        "{} at {} on {}",
+        signature.kind,
+        signature.place(),
+        core.name()
+    )
+}
+
+impl fmt::Debug for Op<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Ok(call) => write!(
+                f,
+                "Op({}: {})",
+                subject(call.core, &call.signature),
+                call.signature.arguments()
+            ),
+            Err(refusal) => write!(f, "Op({refusal})"),
+        }
+    }
+}

@@ -1,0 +1,253 @@
+use std::ffi::c_int;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+use std::{env, fmt};
+
+use nccl_sys::ncclUniqueId;
+use once_cell::sync::OnceCell;
+
+use crate::device::DeviceState;
+use crate::native::{Libs, Origin, cuda, nccl};
+use crate::sync::Mutex;
+use crate::watchdog::Watchdog;
+use crate::{Device, Error, ErrorKind, Result, UniqueId, Version};
+
+/// An NCCL and a CUDA runtime, real or emulated, and their devices.
+///
+/// Clones are cheap and equal. Objects of different runtimes cannot be mixed in one call. A runtime
+/// does not survive `fork`: in the child its calls fail and its objects leak.
+#[derive(Clone)]
+pub struct Runtime(pub(crate) Arc<RuntimeState>);
+
+pub(crate) struct RuntimeState {
+    pub libs: Arc<Libs>,
+    pub devices: Vec<DeviceState>,
+    /// The devices that can reach each other's memory pools.
+    pub peers: Mutex<Vec<usize>>,
+    pub watchdog: Arc<Watchdog>,
+}
+
+impl Runtime {
+    /// The installed NCCL and CUDA runtime. Every call returns the same runtime.
+    ///
+    /// Each library is taken from `NCCL_RS_LIBNCCL` or `NCCL_RS_LIBCUDART` if set; else a copy
+    /// already in the process, the system loader's, or one in a toolkit, conda or wheel folder.
+    ///
+    /// # Errors
+    ///
+    /// [`Unavailable`](ErrorKind::Unavailable) if a library is missing (with the places tried) or
+    /// too old, or there is no driver or GPU. A later call tries again.
+    pub fn cuda() -> Result<Self> {
+        static INSTALLED: OnceCell<Runtime> = OnceCell::new();
+        let load = || match (nccl_sys::Library::load(), cuda_sys::Library::load()) {
+            (Ok(nccl), Ok(cuda)) => Self::loaded(nccl, cuda),
+            (Err(nccl), Err(cuda)) => Err(unavailable(format!("{nccl}; and {cuda}"))),
+            (Err(why), _) => Err(unavailable(why)),
+            (_, Err(why)) => Err(unavailable(why)),
+        };
+        let runtime = INSTALLED.get_or_try_init(load)?;
+        runtime.0.libs.epoch.check()?;
+        Ok(runtime.clone())
+    }
+
+    /// A new runtime with `devices` emulated GPUs, which run on this machine's processors.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) for no devices, more than the emulator's
+    /// limit, or a bad `NCCL_EMU_*` variable.
+    #[cfg(feature = "emu")]
+    pub fn emulated(devices: usize) -> Result<Self> {
+        Self::on_emulator(&nccl_emu::Machine::new(devices).map_err(Error::invalid)?)
+    }
+
+    /// A new runtime on an emulated machine that the caller set up, and can inject faults into.
+    #[cfg(feature = "emu")]
+    pub fn on_emulator(machine: &nccl_emu::Machine) -> Result<Self> {
+        // SAFETY: the emulator implements each symbol as the C libraries declare it.
+        let libs = unsafe {
+            let nccl = nccl_sys::Api::from_fn(|name| machine.symbol(name));
+            let cuda = cuda_sys::Api::from_fn(|name| machine.symbol(name));
+            Libs::new(nccl, cuda, Origin::Emulated(machine.clone()))
+        }?;
+        Ok(Self::new(libs, machine.ordinals()))
+    }
+
+    /// [`cuda`](Self::cuda) where an NVIDIA driver is installed, else an emulated runtime with
+    /// `emulated_devices` devices. `NCCL_RS_RUNTIME=cuda` or `emu` overrides the choice.
+    ///
+    /// # Errors
+    ///
+    /// Those of the runtime chosen: a driver with a broken NCCL is an error, never the emulator.
+    pub fn detect(emulated_devices: usize) -> Result<Self> {
+        let setting = env::var_os("NCCL_RS_RUNTIME").unwrap_or_default();
+        match setting.to_string_lossy().trim().to_lowercase().as_str() {
+            "cuda" => Self::cuda(),
+            "" if cuda_sys::driver_installed() => Self::cuda(),
+            #[cfg(feature = "emu")]
+            "" | "emu" => Self::emulated(emulated_devices),
+            #[cfg(not(feature = "emu"))]
+            "" | "emu" => Err(unavailable(format!(
+                "emulating {emulated_devices} devices needs the `emu` feature of nccl-rs"
+            ))),
+            _ => Err(Error::invalid(format!(
+                "NCCL_RS_RUNTIME is {setting:?}, but must be cuda or emu"
+            ))),
+        }
+    }
+
+    /// A new runtime from these two library files. They stay loaded until the process ends.
+    ///
+    /// # Errors
+    ///
+    /// As for [`cuda`](Self::cuda).
+    ///
+    /// # Safety
+    ///
+    /// Loading runs the files' code. They must be NCCL and the CUDA runtime, or behave as they do.
+    pub unsafe fn load(libnccl: impl AsRef<Path>, libcudart: impl AsRef<Path>) -> Result<Self> {
+        // SAFETY: the caller vouches for both files.
+        let (nccl, cuda) = unsafe {
+            (
+                nccl_sys::Library::open(libnccl),
+                cuda_sys::Library::open(libcudart),
+            )
+        };
+        Self::loaded(&nccl.map_err(unavailable)?, &cuda.map_err(unavailable)?)
+    }
+
+    fn loaded(nccl: &nccl_sys::Library, cuda: &cuda_sys::Library) -> Result<Self> {
+        let start = || {
+            let origin = Origin::Loaded(nccl.path().to_owned());
+            // SAFETY: a `Library` holds its library's own functions, and is never unloaded.
+            let libs = unsafe { Libs::new(nccl.api().clone(), cuda.api().clone(), origin) }?;
+            let mut count = 0;
+            // SAFETY: the out-pointer is valid.
+            unsafe { cuda!(libs, cudaGetDeviceCount(&mut count)) }?;
+            if count < 1 {
+                return Err(unavailable("no GPU is visible; check CUDA_VISIBLE_DEVICES"));
+            }
+            Ok(Self::new(libs, 0..count))
+        };
+        start().map_err(|error| {
+            let files = format!(
+                "{} with {} cannot be used",
+                nccl.path().display(),
+                cuda.path().display()
+            );
+            error
+                .with_kind(ErrorKind::Unavailable)
+                .fatal(false)
+                .during(files)
+        })
+    }
+
+    fn new(libs: Libs, ordinals: Range<c_int>) -> Self {
+        let libs = Arc::new(libs);
+        let devices = ordinals
+            .map(|ordinal| DeviceState::new(libs.clone(), ordinal))
+            .collect();
+        Self(Arc::new(RuntimeState {
+            libs,
+            devices,
+            peers: Mutex::default(),
+            watchdog: Arc::default(),
+        }))
+    }
+
+    /// The number of devices; at least 1.
+    #[doc(alias = "cudaGetDeviceCount")]
+    pub fn device_count(&self) -> usize {
+        self.0.devices.len()
+    }
+
+    /// The device numbered `ordinal`, or [`InvalidArgument`](ErrorKind::InvalidArgument) if there
+    /// are not that many.
+    pub fn device(&self, ordinal: usize) -> Result<Device> {
+        match self.device_count() {
+            count if ordinal < count => Ok(Device::new(self.clone(), ordinal)),
+            count => Err(Error::invalid(format!(
+                "there is no device {ordinal}: the runtime has {count}, numbered from 0"
+            ))),
+        }
+    }
+
+    /// All devices, in order.
+    pub fn devices(&self) -> Vec<Device> {
+        (0..self.device_count())
+            .map(|ordinal| Device::new(self.clone(), ordinal))
+            .collect()
+    }
+
+    /// A fresh id for one new communicator. NCCL keeps a thread and a listening socket for it
+    /// until it is used, and fails if it finds no network interface.
+    #[doc(alias = "ncclGetUniqueId")]
+    pub fn unique_id(&self) -> Result<UniqueId> {
+        let libs = &self.0.libs;
+        libs.epoch.check()?;
+        let mut raw = ncclUniqueId::default();
+        // SAFETY: the out-pointer is valid.
+        unsafe { nccl!(libs, ncclGetUniqueId(&mut raw)) }
+            .map_err(|failure| libs.explain(failure))?;
+        Ok(UniqueId::from_raw(raw))
+    }
+
+    /// The version of the NCCL in use, or the one that the emulator poses as.
+    #[doc(alias = "ncclGetVersion")]
+    pub fn nccl_version(&self) -> Version {
+        self.0.libs.version
+    }
+
+    /// Whether this is the built-in emulator.
+    pub fn is_emulated(&self) -> bool {
+        !matches!(self.0.libs.origin, Origin::Loaded(_))
+    }
+}
+
+fn unavailable(why: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::Unavailable, why)
+}
+
+impl PartialEq for Runtime {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Runtime {}
+
+/// One line for a log: what runs the collectives, its versions and its device count.
+impl fmt::Display for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let libs = &self.0.libs;
+        let count = match &libs.origin {
+            Origin::Loaded(path) => {
+                write!(
+                    f,
+                    "NCCL {} ({}) on CUDA {}",
+                    libs.version,
+                    path.display(),
+                    libs.cuda_release()
+                )?;
+                self.device_count()
+            }
+            #[cfg(feature = "emu")]
+            Origin::Emulated(machine) => {
+                write!(
+                    f,
+                    "the CPU emulator of NCCL {} (no GPU is used)",
+                    libs.version
+                )?;
+                machine.ordinals().len()
+            }
+        };
+        write!(f, ", {count} device{}", if count == 1 { "" } else { "s" })
+    }
+}
+
+impl fmt::Debug for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Runtime({self})")
+    }
+}

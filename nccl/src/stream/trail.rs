@@ -1,0 +1,82 @@
+use std::mem;
+use std::sync::Arc;
+
+use crate::comm::{Core, Lane, Pending};
+use crate::{Error, Result};
+
+/// The collectives that a stream's data depends on, and that are not yet known to have succeeded.
+#[derive(Default)]
+pub(super) struct Trail {
+    /// The communicators that enqueue here. Each counts its own ops, without this lock.
+    lanes: Vec<(Arc<Core>, Arc<Lane>)>,
+    /// Ops on other streams, whose events this one waited for. One entry per lane.
+    inherited: Vec<Pending>,
+    lost: Option<Error>,
+}
+
+impl Trail {
+    pub fn follow(&mut self, core: &Arc<Core>, lane: &Arc<Lane>) {
+        self.prune();
+        if !self.lanes.iter().any(|(_, known)| Arc::ptr_eq(known, lane)) {
+            self.lanes.push((core.clone(), lane.clone()));
+        }
+    }
+
+    /// Returns whether any of `upstream` has already failed.
+    pub fn inherit(&mut self, upstream: &[Pending]) -> bool {
+        self.prune();
+        for new in upstream.iter().filter(|pending| !pending.is_confirmed()) {
+            match self
+                .inherited
+                .iter_mut()
+                .find(|old| old.covers(new) || new.covers(old))
+            {
+                Some(old) if old.covers(new) => {}
+                Some(old) => *old = new.clone(),
+                None => self.inherited.push(new.clone()),
+            }
+        }
+        upstream.iter().any(|pending| pending.failure().is_some())
+    }
+
+    pub fn pending(&mut self) -> Result<Vec<Pending>> {
+        if let Some(cause) = &self.lost {
+            return Err(cause.clone());
+        }
+        self.prune();
+        let own = self
+            .lanes
+            .iter()
+            .filter_map(|(core, lane)| Pending::on(core, lane));
+        Ok(self.inherited.iter().cloned().chain(own).collect())
+    }
+
+    /// Forgets those of `drained` that failed.
+    pub fn forgive(&mut self, drained: &[Pending]) {
+        let forgiven = |pending: &Pending| {
+            pending.failure().is_some() && drained.iter().any(|d| d.covers(pending))
+        };
+        self.inherited.retain(|pending| !forgiven(pending));
+        self.lanes.retain(|(core, lane)| {
+            !Pending::on(core, lane).is_some_and(|pending| forgiven(&pending))
+        });
+    }
+
+    pub fn lose(&mut self, cause: Error) {
+        self.lost.get_or_insert(cause);
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.lost.is_some()
+    }
+
+    pub fn take_lanes(&mut self) -> Vec<(Arc<Core>, Arc<Lane>)> {
+        mem::take(&mut self.lanes)
+    }
+
+    fn prune(&mut self) {
+        self.inherited.retain(|pending| !pending.is_confirmed());
+        self.lanes
+            .retain(|(core, lane)| !(core.gate.is_deserted() && lane.is_confirmed()));
+    }
+}
