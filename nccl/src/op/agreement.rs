@@ -38,7 +38,7 @@ pub(super) fn check_self_transfers(calls: &[Call<'_>], member: &Member<'_>) -> R
 
 /// Ops match by their number on each rank, not by their place in the group: one rank may have
 /// issued its half earlier.
-pub(super) fn check_siblings(calls: &[Call<'_>], members: &[Member<'_>]) -> Result<()> {
+pub(super) fn check_siblings<'a>(calls: &[Call<'a>], members: &[Member<'_>]) -> Result<()> {
     let has_sibling = |member: &&Member<'_>| {
         members.iter().any(|other| {
             other.core.family == member.core.family && other.core.rank != member.core.rank
@@ -49,10 +49,10 @@ pub(super) fn check_siblings(calls: &[Call<'_>], members: &[Member<'_>]) -> Resu
     }
     // The first call seen for each (family, sender and receiver if a transfer, number).
     let mut seen = HashMap::new();
-    let mut meet = |key, call, agree: fn(&Call<'_>, &Call<'_>) -> bool| match seen.entry(key) {
+    let mut meet = |key, call: &Call<'a>, agree: fn(&Call<'_>, &Call<'_>) -> bool| match seen.entry(key) {
         Entry::Occupied(first) => expect_match(first.get(), call, agree),
         Entry::Vacant(vacant) => {
-            vacant.insert(call);
+            vacant.insert(*call);
             Ok(())
         }
     };
