@@ -67,8 +67,14 @@ fn stage(component: Component, file: &Path, out_dir: &Path) -> io::Result<()> {
     }
     fs::create_dir(&folder)?;
     let plain = folder.join(format!("lib{}.so", component.link_name()));
-    let own = folder.join(file.file_name().unwrap_or_default());
-    for name in [plain, own] {
+    // The program asks for the soname: a versioned name that the real file's begins with, if any.
+    let real = fs::canonicalize(file)?;
+    let own = real.file_name().unwrap_or_default().to_string_lossy();
+    let soname = component
+        .library_names(false)
+        .iter()
+        .find(|name| own.starts_with(**name));
+    for name in [plain, folder.join(soname.copied().unwrap_or(&own))] {
         if !name.exists() {
             #[cfg(unix)]
             std::os::unix::fs::symlink(file, name)?;

@@ -7,6 +7,9 @@ use syn::{Fields, Ident, Item, parse_quote};
 
 use crate::{Component, Header};
 
+/// Stand-ins for the headers that NVIDIA's include and a machine may lack.
+const STUBS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/stubs");
+
 /// The cudart functions whose exported name and signature are the same in CUDA 12 and 13.
 const CUDA_FUNCTIONS: [&str; 16] = [
     "cuda(GetDevice|SetDevice|GetDeviceCount|MemGetInfo|PointerGetAttributes)",
@@ -35,8 +38,7 @@ const CUDA_FLAG_ENUMS: &str = "cuda(GetDriverEntryPoint|GraphInstantiate|UserObj
 pub(super) fn builder(header: &Header) -> Builder {
     let common = Builder::default()
         .header(header.path().to_string_lossy())
-        // A cross build has no C library headers.
-        .clang_arg("-ffreestanding")
+        .clang_args(["-ffreestanding", "-isystem", &format!("{STUBS}/libc")])
         .rust_target(RustTarget::stable(85, 0).unwrap_or_default())
         .rust_edition(RustEdition::Edition2024)
         .formatter(Formatter::None)
@@ -55,7 +57,7 @@ pub(super) fn builder(header: &Header) -> Builder {
         .parse_callbacks(Box::new(MacroTypes));
     match header.component {
         Component::Nccl => common
-            .clang_arg(concat!("-I", env!("CARGO_MANIFEST_DIR"), "/stubs"))
+            .clang_arg(format!("-I{STUBS}/cuda"))
             // ncclResetDebugInit is declared only with this.
             .clang_arg("-DNCCL_OS_LINUX")
             .allowlist_item("nccl.*|NCCL_.*")
