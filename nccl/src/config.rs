@@ -3,12 +3,14 @@
 
 use std::ffi::{CString, NulError, c_char, c_int};
 use std::ptr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use nccl_sys::{NCCL_COLLCONFIG_INITIALIZER, NCCL_CONFIG_INITIALIZER, NCCL_CONFIG_UNDEF_INT};
 use nccl_sys::{ncclCollConfig_t, ncclConfig_t};
 
-use crate::{Error, Result, Version};
+use crate::comm::Guarded;
+use crate::{Error, Result, Supervisor, Version};
 
 type Text = Option<Result<CString, NulError>>;
 
@@ -27,6 +29,7 @@ type Text = Option<Result<CString, NulError>>;
 pub struct Config {
     pub(crate) timeout: Duration,
     pub(crate) watch_each_op: bool,
+    pub(crate) supervisor: Option<Guarded>,
     cga_cluster_size: Option<u32>,
     min_ctas: Option<u32>,
     max_ctas: Option<u32>,
@@ -58,6 +61,7 @@ impl Default for Config {
         Self {
             timeout: Duration::from_secs(300),
             watch_each_op: false,
+            supervisor: None,
             cga_cluster_size: None,
             min_ctas: None,
             max_ctas: None,
@@ -103,6 +107,13 @@ impl Config {
     /// group, and is off by default. Ops captured into a CUDA graph are not watched.
     pub fn watch_each_op(mut self, watch: bool) -> Self {
         self.watch_each_op = watch;
+        self
+    }
+
+    /// Lets `supervisor` report dead ranks and explain timeouts. Communicators made by split and
+    /// shrink keep their parent's unless they are given another.
+    pub fn supervisor(mut self, supervisor: Arc<dyn Supervisor>) -> Self {
+        self.supervisor = Some(Guarded(supervisor));
         self
     }
 

@@ -61,8 +61,10 @@ impl Error {
         self.0.code
     }
 
+    /// An error of a layer above this crate. It is fatal if its kind is `Timeout`, `Remote`,
+    /// `Aborted`, `Cuda` or `Nccl`.
     #[cold]
-    pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
+    pub fn new(kind: ErrorKind, message: impl Display) -> Self {
         use ErrorKind::*;
         Self(Arc::new(Details {
             kind,

@@ -45,7 +45,7 @@ mod sync;
 mod version;
 mod watchdog;
 
-pub use comm::{Communicator, FlightRecord, OpRecord};
+pub use comm::{Communicator, FlightRecord, Observer, OpRecord, Supervisor};
 pub use config::{Config, CtaPolicy, OpConfig};
 pub use device::Device;
 pub use element::{DataType, Element, F8E4M3, F8E5M2};

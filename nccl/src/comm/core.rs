@@ -13,6 +13,7 @@ use super::gate::{Gate, Pass};
 use super::recorder::Recorder;
 use super::watch::Clocks;
 use crate::native::{Context, Libs, NcclFailure, Ptr, nccl};
+use crate::op::Tally;
 use crate::sync::Mutex;
 use crate::{Config, Device, Error, ErrorKind, Result};
 
@@ -33,8 +34,11 @@ pub(crate) struct Core {
     pub config: Arc<Config>,
     /// NCCL answers in-progress. It was asked not to, but `NCCL_COMM_BLOCKING` overrides that.
     pub nonblocking: AtomicBool,
-    /// The caller inside the gate is a split or shrink, which keeps its own deadline.
-    pub deriving: AtomicBool,
+    /// The caller inside the gate keeps its own deadline: a split, a shrink or a supervisor.
+    pub self_timed: AtomicBool,
+    pub needs_approval: AtomicBool,
+    /// An op has timed out, and the failure waits for the supervisor's explanation.
+    pub(super) explaining: AtomicBool,
     pub(super) lanes: Mutex<Vec<Arc<Lane>>>,
     pub(super) clocks: Mutex<Clocks>,
 }
@@ -47,10 +51,7 @@ unsafe impl Sync for Core {}
 pub(crate) struct Issuer {
     /// The stream of the last op, and its lane, if the next op there needs no special care.
     pub shortcut: Option<(u64, Arc<Lane>)>,
-    /// How many collectives were issued. Ranks match theirs by this count.
-    pub collectives: u64,
-    /// The same for sends and for receives, by peer.
-    pub transfers: Vec<[u64; 2]>,
+    pub tally: Tally,
     /// How often each split or shrink was asked for; the key is the excluded ranks.
     pub derivations: HashMap<Vec<i32>, u64>,
 }
@@ -73,8 +74,7 @@ impl Core {
         let Place { rank, size, family } = place;
         let issuer = Issuer {
             shortcut: None,
-            collectives: 0,
-            transfers: vec![[0; 2]; size],
+            tally: Tally::new(size),
             derivations: HashMap::new(),
         };
         Self {
@@ -89,7 +89,9 @@ impl Core {
             family,
             config,
             nonblocking: AtomicBool::new(nonblocking),
-            deriving: AtomicBool::new(false),
+            self_timed: AtomicBool::new(false),
+            needs_approval: AtomicBool::new(false),
+            explaining: AtomicBool::new(false),
             lanes: Mutex::default(),
             clocks: Mutex::default(),
         }
@@ -135,6 +137,13 @@ impl Core {
             self.fail(error.during(self.suspects()));
         }
         true
+    }
+
+    /// Fails the communicator if its supervisor knows of a lost rank.
+    pub fn check_peers(self: &Arc<Self>) {
+        if let Err(error) = self.config.check_peers() {
+            self.fail(error.during(self.suspects()));
+        }
     }
 
     /// Whether NCCL has finished its last call, or its error. `None` if the gate is shut.

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use nccl_sys::{NCCL_SHRINK_DEFAULT, NCCL_SPLIT_NOCOLOR, ncclComm_t};
 
 use super::core::{Place, state_of};
-use super::{Communicator, Core};
+use super::{Communicator, Core, Observer};
 use crate::backoff::{poll, poll_for};
 use crate::memory::open_pool_to_peers;
 use crate::native::{NcclFailure, Task, nccl, outlast_new_exit_handlers};
@@ -58,6 +58,9 @@ pub(super) fn init(
     let glance = GLANCE / tasks.len() as u32;
     let mut gather = || {
         while let Some(late) = comms.iter().position(Option::is_none) {
+            config
+                .check_peers()
+                .map_err(|error| error.during(subject(ranks[late].1)))?;
             if started.elapsed() >= config.timeout {
                 return Err(not_all_came(&config).during(subject(ranks[late].1)));
             }
@@ -158,7 +161,11 @@ pub(super) fn derive(
     // NCCL may deadlock if the parent has ops outstanding.
     parent.drain().map_err(refuse)?;
 
-    let (core, shared) = (parent.clone(), Arc::new(config.clone()));
+    let mut shared = config.clone();
+    shared.supervisor = shared
+        .supervisor
+        .or_else(|| parent.config.supervisor.clone());
+    let (core, shared) = (parent.clone(), Arc::new(shared));
     let task = Task::start(
         "nccl-derive",
         move || derive_child(&core, how, shared),
@@ -190,7 +197,7 @@ fn derive_child(
     // Under a non-blocking parent, a thread of NCCL's writes this after the call has returned.
     let slot = AtomicPtr::new(ptr::null_mut());
     let mut turn = parent.turn()?;
-    parent.deriving.store(true, Ordering::Relaxed);
+    parent.self_timed.store(true, Ordering::Relaxed);
     let (color, mut excluded) = match &how {
         Derivation::Split { color, .. } => (*color, Vec::new()),
         Derivation::Shrink { excluded } => (None, excluded.clone()),
@@ -242,7 +249,7 @@ fn derive_child(
                 .unwrap_or_else(|| Err(parent.why_shut()))
         }),
     };
-    parent.deriving.store(false, Ordering::Relaxed);
+    parent.self_timed.store(false, Ordering::Relaxed);
     drop(turn);
     if let (Err(error), true) = (&outcome, parent.is_nonblocking()) {
         // The error sticks to such a parent. Aborting it joins NCCL's thread, which may leave a
@@ -358,6 +365,13 @@ impl Newborn<'_> {
             closed: false,
         };
         self.device.runtime().0.watchdog.watch(&comm.core)?;
+        if let Some(supervisor) = &comm.core.config.supervisor {
+            let approves = supervisor.ask(|supervisor| {
+                supervisor.attach(Observer::new(&comm.core));
+                Ok(supervisor.approves_ops())
+            })?;
+            comm.core.needs_approval.store(approves, Ordering::Relaxed);
+        }
         tracing::info!(
             rank = comm.rank(),
             size = comm.size(),

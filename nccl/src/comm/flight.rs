@@ -23,6 +23,7 @@ pub struct FlightRecord {
 #[derive(Clone, Copy, Debug)]
 pub struct OpRecord {
     sequence: u64,
+    number: u64,
     signature: Signature,
     stream_id: u64,
     confirmed: bool,
@@ -52,13 +53,14 @@ impl FlightRecord {
     /// The record as one JSON object, whose `version` is 1.
     ///
     /// Its other keys are `rank`, `size`, `failure` (text or null) and `ops`. Each op has
-    /// `sequence`, `kind`, `count`, `type`, `operator`, `root`, `peer`, `file`, `line` and
+    /// `sequence`, `number`, `kind`, `count`, `type`, `operator`, `root`, `peer`, `file`, `line` and
     /// `confirmed`; what does not apply to its kind is null.
     #[cfg(feature = "json")]
     pub fn to_json(&self) -> String {
         let op = |op: &OpRecord| {
             serde_json::json!({
                 "sequence": op.sequence(),
+                "number": op.number(),
                 "kind": op.kind().to_string(),
                 "count": op.count(),
                 "type": op.data_type().to_string(),
@@ -94,7 +96,26 @@ impl fmt::Display for FlightRecord {
 }
 
 impl OpRecord {
-    /// The op's number on its communicator and rank, from 1.
+    /// An op that has not been issued yet.
+    pub(crate) fn proposed(sequence: u64, number: u64, signature: Signature) -> Self {
+        Self {
+            sequence,
+            number,
+            signature,
+            stream_id: 0,
+            confirmed: false,
+        }
+    }
+
+    /// The number, from 1, by which the op matches those of other ranks: its place among the
+    /// collectives, among the sends to its peer, or among the receives from it. Messages show it
+    /// behind `#`. A gather, scatter or all-to-all also counts as the sends and receives that it
+    /// consists of.
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+
+    /// The op's place among all ops of its communicator on this rank, from 1.
     pub fn sequence(&self) -> u64 {
         self.sequence
     }
@@ -152,7 +173,7 @@ impl fmt::Display for OpRecord {
             f,
             "{} #{} ({}) at {}",
             self.kind(),
-            self.sequence,
+            self.number,
             self.signature.arguments(),
             self.signature.place()
         )
@@ -169,6 +190,7 @@ impl Core {
             let confirmed = lane.is_none_or(|lane| lane.confirmed() >= entry.sequence);
             OpRecord {
                 sequence: entry.sequence,
+                number: entry.number,
                 signature: entry.signature,
                 stream_id: entry.stream_id,
                 confirmed,
@@ -195,7 +217,7 @@ impl Core {
         self.describe(|op| {
             !op.confirmed && op.stream_id == lane.stream_id && op.sequence <= sequence
         })
-        .unwrap_or_else(|| format!("an op up to #{sequence} on {}", self.name()))
+        .unwrap_or_else(|| format!("an op older than the flight record on {}", self.name()))
     }
 
     pub(super) fn last_op(&self) -> String {

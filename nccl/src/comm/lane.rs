@@ -147,7 +147,9 @@ impl Pending {
 
     /// Fails the communicator if a wait of `stalled` was too long, and returns whether it did.
     pub fn time_out_after(&self, stalled: Duration) -> bool {
-        let late = stalled >= self.core.config.timeout && self.is_timed_by_waiter();
+        let late = stalled >= self.core.config.timeout
+            && self.is_timed_by_waiter()
+            && !self.core.explaining.load(Acquire);
         if late {
             self.core.time_out_on_device(&self.lane, self.sequence);
         }

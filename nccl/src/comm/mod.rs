@@ -6,6 +6,7 @@ mod flight;
 mod gate;
 mod lane;
 mod recorder;
+mod supervisor;
 mod teardown;
 mod watch;
 
@@ -17,6 +18,8 @@ pub(crate) use self::core::{Core, Turn};
 use create::Derivation;
 pub use flight::{FlightRecord, OpRecord};
 pub(crate) use lane::{Lane, Pending};
+pub(crate) use supervisor::Guarded;
+pub use supervisor::{Observer, Supervisor};
 pub(crate) use watch::Span;
 
 use crate::{Config, Device, Error, ErrorKind, Result, UniqueId};
@@ -159,6 +162,7 @@ impl Communicator {
     #[doc(alias = "ncclCommGetAsyncError")]
     pub fn check(&self) -> Result<()> {
         self.core.libs().epoch.check()?;
+        self.core.check_peers();
         self.core.probe();
         self.core.gate.failure().map_or(Ok(()), Err)
     }

@@ -1,4 +1,4 @@
-//! The ring of a communicator's recent ops. An enqueue writes four words and takes no timestamp;
+//! The ring of a communicator's recent ops. An enqueue writes five words and takes no timestamp;
 //! any thread can read the ring, even while a call is stuck.
 
 use std::panic::Location;
@@ -22,12 +22,14 @@ struct Slot {
     count: AtomicUsize,
     packed: AtomicU64,
     stream_id: AtomicU64,
+    number: AtomicU64,
 }
 
 pub(super) struct Entry {
     pub sequence: u64,
     pub signature: Signature,
     pub stream_id: u64,
+    pub number: u64,
 }
 
 impl Recorder {
@@ -44,7 +46,7 @@ impl Recorder {
 
     /// Returns the op's sequence number. The turn makes this the only writer.
     #[inline(always)]
-    pub fn push(&self, _: &Turn<'_>, signature: &Signature, stream_id: u64) -> u64 {
+    pub fn push(&self, _: &Turn<'_>, signature: &Signature, number: u64, stream_id: u64) -> u64 {
         let sequence = self.last.load(Relaxed) + 1;
         let slot = &self.slots[sequence as usize % SLOTS];
         slot.site
@@ -52,6 +54,7 @@ impl Recorder {
         slot.count.store(signature.count, Release);
         slot.packed.store(signature.pack(), Release);
         slot.stream_id.store(stream_id, Release);
+        slot.number.store(number, Release);
         self.last.store(sequence, Release);
         sequence
     }
@@ -76,6 +79,7 @@ impl Recorder {
                 sequence,
                 signature,
                 stream_id: slot.stream_id.load(Acquire),
+                number: slot.number.load(Acquire),
             })
         };
         let mut entries: Vec<_> = (oldest(last)..=last).filter_map(read).collect();

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use super::{Core, Lane};
+use super::supervisor::EXPLAIN_LIMIT;
+use super::{Core, Guarded, Lane, Observer};
 use crate::backoff::poll;
-use crate::native::Marker;
+use crate::native::{Marker, Task, spawn};
 use crate::stream::StreamState;
 use crate::sync::lock;
 use crate::{Error, ErrorKind, Result};
@@ -72,6 +73,7 @@ impl Core {
         if self.gate.is_shut() || self.context.adopt_thread().is_err() {
             return self.libs().epoch.is_current() && !self.gate.is_shut();
         }
+        self.check_peers();
         self.time_call();
         self.probe();
         self.time_spans(false);
@@ -100,7 +102,7 @@ impl Core {
 
     fn time_call(self: &Arc<Self>) {
         let calling =
-            (self.gate.is_held() && !self.deriving.load(Relaxed)).then(|| self.recorder.last());
+            (self.gate.is_held() && !self.self_timed.load(Relaxed)).then(|| self.recorder.last());
         let mut clocks = lock(&self.clocks);
         clocks.calling_since = match (clocks.calling_since, calling) {
             (Some((seen, since)), Some(sequence)) if seen == sequence => Some((seen, since)),
@@ -158,6 +160,9 @@ impl Core {
     }
 
     fn time_out(self: &Arc<Self>, subject: String, symptom: &str) {
+        if self.explaining.swap(true, Relaxed) {
+            return;
+        }
         // An error that NCCL knows of says more than a timeout.
         self.probe();
         let mut message = format!(
@@ -172,6 +177,32 @@ impl Core {
         for pending in neighbours.filter_map(|other| other.pending_ops()) {
             message += &format!("; another communicator on this device is at {pending}");
         }
-        self.fail(Error::new(ErrorKind::Timeout, message).during(subject));
+        let timeout = move |explanation: Option<String>| {
+            let explanation = explanation
+                .map(|text| format!("; {text}"))
+                .unwrap_or_default();
+            Error::new(
+                ErrorKind::Timeout,
+                format!("{subject}: {message}{explanation}"),
+            )
+        };
+        let (plain, core) = (timeout(None), self.clone());
+        let explain = |supervisor| {
+            spawn("nccl-timeout", move || {
+                core.fail(timeout(core.ask_why(supervisor)))
+            })
+        };
+        if !matches!(self.config.supervisor.clone().map(explain), Some(Ok(()))) {
+            self.fail(plain);
+        }
+    }
+
+    fn ask_why(self: &Arc<Self>, supervisor: Guarded) -> Option<String> {
+        let observer = Observer::new(self);
+        let ask = move || supervisor.ask(|supervisor| Ok(supervisor.explain(&observer)));
+        Task::start("nccl-explain", ask, drop)
+            .ok()?
+            .wait(EXPLAIN_LIMIT)?
+            .ok()?
     }
 }

@@ -1,12 +1,13 @@
-//! Where both ends of an op are in one group, it can be checked that they agree.
+//! Checks that ranks agree: where both ends of an op are in one group, or a supervisor can ask.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::member::Member;
 use super::{Call, OpKind, subject};
-use crate::{Error, Result};
+use crate::{Error, Observer, OpRecord, Result};
 
 /// Each send to the rank itself must have its receive, in order. NCCL would copy the send's length.
 pub(super) fn check_self_transfers(calls: &[Call<'_>], member: &Member<'_>) -> Result<()> {
@@ -49,19 +50,23 @@ pub(super) fn check_siblings<'a>(calls: &[Call<'a>], members: &[Member<'_>]) -> 
     }
     // The first call seen for each (family, sender and receiver if a transfer, number).
     let mut seen = HashMap::new();
-    let mut meet = |key, call: &Call<'a>, agree: fn(&Call<'_>, &Call<'_>) -> bool| match seen.entry(key) {
-        Entry::Occupied(first) => expect_match(first.get(), call, agree),
-        Entry::Vacant(vacant) => {
-            vacant.insert(*call);
-            Ok(())
-        }
-    };
+    let mut meet =
+        |key, call: &Call<'a>, agree: fn(&Call<'_>, &Call<'_>) -> bool| match seen.entry(key) {
+            Entry::Occupied(first) => expect_match(first.get(), call, agree),
+            Entry::Vacant(vacant) => {
+                vacant.insert(*call);
+                Ok(())
+            }
+        };
     for Member { core, turn, .. } in members.iter().filter(has_sibling) {
-        let (mut collectives, mut transfers) = (turn.collectives, turn.transfers.clone());
+        let mut tally = turn.tally.clone();
         for call in calls.iter().filter(|call| Arc::ptr_eq(call.core, core)) {
             if !call.signature.kind.is_transfer() {
-                meet((core.family, None, collectives), call, same_collective)?;
-                collectives += 1;
+                meet(
+                    (core.family, None, tally.count_collective()),
+                    call,
+                    same_collective,
+                )?;
             }
             for transfer in call
                 .transfers()
@@ -72,10 +77,67 @@ pub(super) fn check_siblings<'a>(calls: &[Call<'a>], members: &[Member<'_>]) -> 
                 } else {
                     (transfer.peer, core.rank)
                 };
-                let number = &mut transfers[transfer.peer][usize::from(transfer.sends)];
-                meet((core.family, Some(ends), *number), call, same_data)?;
-                *number += 1;
+                meet(
+                    (core.family, Some(ends), tally.count_transfer(transfer)),
+                    call,
+                    same_data,
+                )?;
             }
+        }
+    }
+    Ok(())
+}
+
+/// Shows each supervisor that asks for it all its ops at once, so that it can exchange them with
+/// the other ranks in one step, whatever their order.
+pub(super) fn seek_approval(calls: &[Call<'_>], members: &[Member<'_>]) -> Result<()> {
+    let mut asking: Vec<_> = members
+        .iter()
+        .filter(|member| member.core.needs_approval.load(Relaxed))
+        .collect();
+    while let Some(supervisor) = asking
+        .first()
+        .and_then(|member| member.core.config.supervisor.as_ref())
+    {
+        let is_its = |member: &mut &Member<'_>| {
+            member
+                .core
+                .config
+                .supervisor
+                .as_ref()
+                .is_some_and(|other| Arc::ptr_eq(&other.0, &supervisor.0))
+        };
+        let charges: Vec<_> = asking.extract_if(.., is_its).collect();
+        let (mut ops, mut first) = (Vec::new(), None);
+        for Member { core, turn, .. } in &charges {
+            let (mut tally, own) = (
+                turn.tally.clone(),
+                calls.iter().filter(|call| Arc::ptr_eq(call.core, core)),
+            );
+            for (call, sequence) in own.zip(core.recorder.last() + 1..) {
+                first.get_or_insert(call);
+                ops.push((
+                    Observer::new(core),
+                    OpRecord::proposed(sequence, tally.count(call), call.signature),
+                ));
+            }
+        }
+        let self_timed = |on| {
+            members
+                .iter()
+                .for_each(|member| member.core.self_timed.store(on, Relaxed))
+        };
+        self_timed(true);
+        let verdict = supervisor.ask(|supervisor| supervisor.approve(&ops));
+        self_timed(false);
+        if let Err(error) = verdict {
+            let error = first.unwrap_or(&calls[0]).blame(error);
+            if error.is_fatal() {
+                charges
+                    .iter()
+                    .for_each(|member| member.core.fail(error.clone()));
+            }
+            return Err(error);
         }
     }
     Ok(())

@@ -37,6 +37,7 @@ pub(super) fn submit(calls: &[Call<'_>], watch: bool) -> Result<Option<Event>> {
         .iter()
         .try_for_each(|member| agreement::check_self_transfers(calls, member))?;
     agreement::check_siblings(calls, &batch.members)?;
+    agreement::seek_approval(calls, &batch.members)?;
     let launches = batch.prepare(watch)?;
 
     let libs = first.core.libs();
@@ -47,11 +48,11 @@ pub(super) fn submit(calls: &[Call<'_>], watch: bool) -> Result<Option<Event>> {
             .map_err(|failure| first.blame(libs.explain(failure)))?;
     }
     for call in calls {
-        call.core.recorder.push(
-            &batch.member(call).turn,
-            &call.signature,
-            call.stream.state.id,
-        );
+        let turn = batch.turn(call);
+        let number = turn.tally.count(call);
+        call.core
+            .recorder
+            .push(turn, &call.signature, number, call.stream.state.id);
     }
     // Composed collectives also send to the rank itself, and must not pair up with the user's.
     let pairs = || calls.iter().zip(&launches);
@@ -156,6 +157,11 @@ impl<'a, 'b> Batch<'a, 'b> {
         &self.members[self.index(call)]
     }
 
+    fn turn(&mut self, call: &Call<'_>) -> &mut Turn<'a> {
+        let index = self.index(call);
+        &mut self.members[index].turn
+    }
+
     /// Does all that can fail without harm, before the first op is issued.
     fn prepare(&mut self, watch: bool) -> Result<SmallVec<[Launch; 16]>> {
         let mut launches = SmallVec::new();
@@ -194,9 +200,11 @@ impl<'a, 'b> Batch<'a, 'b> {
             call.transfers().next().is_none() && (call.core.size > 1 || self.calls.len() == 1)
         };
         if refused && !nonblocking && self.calls.iter().all(harmless) {
-            self.calls
-                .iter()
-                .for_each(|call| call.core.recorder.retract(&self.member(call).turn));
+            for call in self.calls {
+                let turn = self.turn(call);
+                turn.tally.retract_collective();
+                call.core.recorder.retract(turn);
+            }
             return outcome.map(|()| None);
         }
         let outcome = outcome.and_then(|()| {
@@ -216,14 +224,6 @@ impl<'a, 'b> Batch<'a, 'b> {
             self.members
                 .iter()
                 .for_each(|member| member.core.fail(error.clone()));
-        }
-        for call in self.calls {
-            let index = self.index(call);
-            let turn = &mut self.members[index].turn;
-            turn.collectives += u64::from(!call.signature.kind.is_transfer());
-            call.transfers().for_each(|transfer| {
-                turn.transfers[transfer.peer][usize::from(transfer.sends)] += 1
-            });
         }
         let unlaunched = nonblocking && outcome.is_err();
         // Every turn is given up before any wait: aborting one rank can wait for its siblings.

@@ -1,6 +1,7 @@
 //! One communicator's part in a batch: its turn, and what its ops need before and after the calls.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use nccl_sys::{ncclDataType_t, ncclRedOp_t, ncclScalarHostImmediate, ncclUint8};
 
@@ -111,7 +112,9 @@ impl<'a> Member<'a> {
             }),
             None => lane.count_unwatched(sequence),
         }
-        let ordinary = !core.config.watch_each_op && !core.is_nonblocking();
+        let ordinary = !core.config.watch_each_op
+            && !core.is_nonblocking()
+            && !core.needs_approval.load(Relaxed);
         turn.shortcut = ordinary.then_some((stream.state.id, lane));
         let outcome = if turn.leave() {
             Ok(event)

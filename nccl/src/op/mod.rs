@@ -8,6 +8,7 @@ mod issue;
 mod member;
 mod shortcut;
 mod signature;
+mod tally;
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 pub use signature::OpKind;
 pub(crate) use signature::Signature;
 use smallvec::SmallVec;
+pub(crate) use tally::Tally;
 
 use crate::comm::Core;
 use crate::native::Ptr;

@@ -41,12 +41,12 @@ impl Call<'_> {
             return None;
         }
         let mut turn = core.try_turn()?;
-        let (_, lane) = turn
-            .shortcut
-            .as_ref()
-            .filter(|(stream_id, _)| *stream_id == stream.id)?;
+        if !matches!(turn.shortcut, Some((stream_id, _)) if stream_id == stream.id) {
+            return None;
+        }
 
-        let sequence = core.recorder.push(&turn, signature, stream.id);
+        let number = turn.tally.count_collective();
+        let sequence = core.recorder.push(&turn, signature, number, stream.id);
         let launch = Launch::new(
             self,
             turn.handle(),
@@ -58,8 +58,9 @@ impl Call<'_> {
         if let Err(failure) = unsafe { launch.native(libs, kind) } {
             return Some(finish_slowly(*self, turn, failure));
         }
-        lane.count_unwatched(sequence);
-        turn.collectives += 1;
+        if let Some((_, lane)) = &turn.shortcut {
+            lane.count_unwatched(sequence);
+        }
         Some(if turn.leave() {
             Ok(())
         } else {

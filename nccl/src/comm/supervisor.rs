@@ -1,0 +1,122 @@
+//! What a layer that knows the other ranks can add to a communicator.
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use super::Core;
+use crate::{Config, Error, ErrorKind, FlightRecord, OpRecord, Result};
+
+/// How long a timeout waits for [`Supervisor::explain`].
+pub(super) const EXPLAIN_LIMIT: Duration = Duration::from_millis(700);
+
+/// Knowledge about the other ranks that NCCL lacks, from a side channel. `nccl-launch` supplies
+/// one; a framework with a rendezvous of its own can too. Set it with [`Config::supervisor`].
+///
+/// No method is called inside a native group. A panic in one fails the communicator.
+pub trait Supervisor: Send + Sync + 'static {
+    /// Asked ten times a second, also during init. An error fails the init or the communicator, so
+    /// this is where a dead rank is reported. It must not block.
+    fn check(&self) -> Result<()>;
+
+    /// Told of each communicator that becomes ready, those from split and shrink included.
+    fn attach(&self, _comm: Observer) {}
+
+    /// Asked, on a thread of its own, when an op has timed out. An answer that comes within 700 ms
+    /// is added to the error.
+    fn explain(&self, _comm: &Observer) -> Option<String> {
+        None
+    }
+
+    /// Whether ops must pass [`approve`](Self::approve). Asked once per communicator.
+    fn approves_ops(&self) -> bool {
+        false
+    }
+
+    /// Sees the ops of one enqueue or group before NCCL does. It may block, but keeps its own
+    /// deadline. An error refuses them all; a [fatal](Error::is_fatal) one fails their
+    /// communicators too.
+    fn approve(&self, _ops: &[(Observer, OpRecord)]) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A [`Supervisor`]'s view of a communicator. It does not keep the communicator alive.
+#[derive(Clone, Debug)]
+pub struct Observer {
+    core: Weak<Core>,
+    key: u64,
+    rank: usize,
+    size: usize,
+    timeout: Duration,
+}
+
+impl Observer {
+    pub(crate) fn new(core: &Arc<Core>) -> Self {
+        let (key, rank, size) = (core.family, core.rank, core.size);
+        Self {
+            core: Arc::downgrade(core),
+            key,
+            rank,
+            size,
+            timeout: core.config.timeout,
+        }
+    }
+
+    /// A number that the ranks of this communicator share, if they run the same build, and that
+    /// those of others almost surely do not.
+    pub fn key(&self) -> u64 {
+        self.key
+    }
+
+    /// This rank's number in the communicator.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The communicator's number of ranks.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// The communicator's [`Config::timeout`].
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// Why the communicator failed, if it has and is not gone.
+    pub fn failure(&self) -> Option<Error> {
+        self.core.upgrade()?.gate.failure()
+    }
+
+    /// The recent ops, or `None` once the communicator is gone.
+    pub fn flight_record(&self) -> Option<FlightRecord> {
+        self.core.upgrade().map(|core| core.flight_record())
+    }
+}
+
+/// A supervisor whose panics become errors.
+#[derive(Clone)]
+pub(crate) struct Guarded(pub Arc<dyn Supervisor>);
+
+impl Guarded {
+    pub fn ask<R>(&self, question: impl FnOnce(&dyn Supervisor) -> Result<R>) -> Result<R> {
+        catch_unwind(AssertUnwindSafe(|| question(&*self.0)))
+            .unwrap_or_else(|_| Err(Error::new(ErrorKind::Aborted, "the supervisor panicked")))
+    }
+}
+
+impl fmt::Debug for Guarded {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Supervisor")
+    }
+}
+
+impl Config {
+    pub(super) fn check_peers(&self) -> Result<()> {
+        self.supervisor
+            .as_ref()
+            .map_or(Ok(()), |supervisor| supervisor.ask(Supervisor::check))
+    }
+}
