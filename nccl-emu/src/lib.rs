@@ -1,1 +1,49 @@
-//! nccl-emu
+//! NCCL and the CUDA runtime, emulated on the CPU behind their own C ABI.
+//!
+//! A [`Machine`] is a set of emulated devices. It hands out `nccl*` and `cuda*` functions by
+//! name, as a shared library does, so whatever loads NCCL at run time can load this instead.
+//! Streams are asynchronous, and ranks may be threads or, on Linux, processes.
+//!
+//! It is no kinder than NCCL, and it is a checker too: ranks that disagree, a bad pointer or a
+//! dead peer become an asynchronous error that says what went wrong. A machine can also stay
+//! [silent](Builder::silent), act as an older [`Pose`], and suffer a [`Fault`].
+//!
+//! ```
+//! use nccl_emu::{Fault, Machine};
+//!
+//! let machine = Machine::builder(2).capacity(1 << 20).build()?;
+//! // SAFETY: each symbol has the signature of the C function of that name.
+//! let cuda = unsafe { cuda_sys::Api::from_fn(|name| machine.symbol(name)) };
+//! let (set_device, malloc) = (cuda.cudaSetDevice.unwrap(), cuda.cudaMalloc.unwrap());
+//!
+//! machine.inject(1, Fault::FailAllocation { nth: 1 })?;
+//! let mut ptr = std::ptr::null_mut();
+//! // SAFETY: `ptr` is valid for a write.
+//! unsafe {
+//!     set_device(machine.ordinals().start + 1);
+//!     assert_eq!(malloc(&mut ptr, 4096), cuda_sys::cudaSuccess);
+//!     assert_eq!(malloc(&mut ptr, 4096), cuda_sys::cudaErrorMemoryAllocation);
+//! }
+//! assert_eq!(machine.stats().bytes_allocated, 4096);
+//! # Ok::<(), nccl_emu::Error>(())
+//! ```
+
+#[doc(hidden)]
+pub mod abi;
+mod cuda;
+mod error;
+mod fault;
+mod handles;
+mod machine;
+mod nccl;
+mod os;
+mod reduce;
+mod settings;
+mod stats;
+mod sync;
+
+pub use error::Error;
+pub use fault::{Fault, InitFailure};
+pub use machine::{Builder, Machine};
+pub use settings::Pose;
+pub use stats::Stats;

@@ -1,0 +1,132 @@
+/// Calls `$callback!` with every C function of the emulator: its signature, what implements it
+/// and, for NCCL, the first version that has it.
+///
+/// The symbol table and the exports of `libnccl_emu.so` are both made from this one list.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! for_each_function {
+    ($callback:ident) => {
+        $callback! {
+            nccl {
+                0 ncclGetUniqueId(id: *mut ncclUniqueId) = id::get_unique_id;
+                0 ncclCommInitRank(comm: *mut ncclComm_t, size: c_int, id: ncclUniqueId, rank: c_int) = init::rank;
+                0 ncclCommInitRankConfig(comm: *mut ncclComm_t, size: c_int, id: ncclUniqueId, rank: c_int, config: *mut ncclConfig_t) = init::rank_config;
+                0 ncclCommInitAll(comms: *mut ncclComm_t, size: c_int, devices: *const c_int) = init::all;
+                22304 ncclCommInitRankScalable(comm: *mut ncclComm_t, size: c_int, rank: c_int, id_count: c_int, ids: *mut ncclUniqueId, config: *mut ncclConfig_t) = init::rank_scalable;
+                0 ncclCommSplit(comm: ncclComm_t, color: c_int, key: c_int, child: *mut ncclComm_t, config: *mut ncclConfig_t) = split::split;
+                22703 ncclCommShrink(comm: ncclComm_t, exclude: *mut c_int, count: c_int, child: *mut ncclComm_t, config: *mut ncclConfig_t, flags: c_int) = split::shrink;
+                0 ncclCommFinalize(comm: ncclComm_t) = teardown::finalize;
+                22807 ncclCommRevoke(comm: ncclComm_t, flags: c_int) = teardown::revoke;
+                0 ncclCommDestroy(comm: ncclComm_t) = teardown::destroy;
+                0 ncclCommAbort(comm: ncclComm_t) = teardown::abort;
+                0 ncclCommGetAsyncError(comm: ncclComm_t, state: *mut ncclResult_t) = comm::async_error;
+                0 ncclCommCount(comm: ncclComm_t, count: *mut c_int) = comm::count;
+                0 ncclCommUserRank(comm: ncclComm_t, rank: *mut c_int) = comm::user_rank;
+                0 ncclCommCuDevice(comm: ncclComm_t, device: *mut c_int) = comm::device;
+                0 ncclRedOpCreatePreMulSum(op: *mut ncclRedOp_t, scalar: *mut c_void, ty: ncclDataType_t, residence: ncclScalarResidence_t, comm: ncclComm_t) = redop::create_pre_mul_sum;
+                0 ncclRedOpDestroy(op: ncclRedOp_t, comm: ncclComm_t) = redop::destroy;
+                0 ncclGroupStart() = group::start;
+                0 ncclGroupEnd() = group::end;
+                0 ncclSend(send: *const c_void, count: usize, ty: ncclDataType_t, peer: c_int, comm: ncclComm_t, stream: cudaStream_t) = enqueue::send;
+                0 ncclRecv(recv: *mut c_void, count: usize, ty: ncclDataType_t, peer: c_int, comm: ncclComm_t, stream: cudaStream_t) = enqueue::recv;
+                0 ncclBcast(buffer: *mut c_void, count: usize, ty: ncclDataType_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t) = enqueue::bcast;
+                0 ncclAllReduce(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, op: ncclRedOp_t, comm: ncclComm_t, stream: cudaStream_t) = enqueue::all_reduce;
+                0 ncclReduce(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, op: ncclRedOp_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t) = enqueue::reduce;
+                0 ncclReduceScatter(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, op: ncclRedOp_t, comm: ncclComm_t, stream: cudaStream_t) = enqueue::reduce_scatter;
+                0 ncclBroadcast(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t) = enqueue::broadcast;
+                0 ncclAllGather(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, comm: ncclComm_t, stream: cudaStream_t) = enqueue::all_gather;
+                22803 ncclAlltoAll(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, comm: ncclComm_t, stream: cudaStream_t) = enqueue::all_to_all;
+                22803 ncclGather(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t) = enqueue::gather;
+                22803 ncclScatter(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t) = enqueue::scatter;
+                23200 ncclAllReduceConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, op: ncclRedOp_t, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::all_reduce_config;
+                23200 ncclReduceConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, op: ncclRedOp_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::reduce_config;
+                23200 ncclReduceScatterConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, op: ncclRedOp_t, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::reduce_scatter_config;
+                23200 ncclBroadcastConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::broadcast_config;
+                23200 ncclAllGatherConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::all_gather_config;
+                23200 ncclAlltoAllConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::all_to_all_config;
+                23200 ncclGatherConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::gather_config;
+                23200 ncclScatterConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::scatter_config;
+                21901 ncclMemAlloc(ptr: *mut *mut c_void, len: usize) = memory::alloc;
+                21901 ncclMemFree(ptr: *mut c_void) = memory::free;
+                21901 ncclCommRegister(comm: ncclComm_t, buffer: *mut c_void, len: usize, handle: *mut *mut c_void) = memory::register;
+                21901 ncclCommDeregister(comm: ncclComm_t, handle: *mut c_void) = memory::deregister;
+                22703 ncclCommWindowRegister(comm: ncclComm_t, buffer: *mut c_void, len: usize, window: *mut ncclWindow_t, flags: c_int) = memory::window_register;
+                22703 ncclCommWindowDeregister(comm: ncclComm_t, window: ncclWindow_t) = memory::window_deregister;
+            }
+            cuda {
+                cudaGetDeviceCount(count: *mut c_int) = device::count;
+                cudaGetDevice(device: *mut c_int) = device::get;
+                cudaSetDevice(device: c_int) = device::set;
+                cudaDeviceSynchronize() = device::synchronize;
+                cudaDeviceCanAccessPeer(can: *mut c_int, device: c_int, peer: c_int) = device::can_access_peer;
+                cudaDeviceEnablePeerAccess(peer: c_int, flags: c_uint) = device::enable_peer_access;
+                cudaDeviceGetAttribute(value: *mut c_int, which: cudaDeviceAttr, device: c_int) = properties::attribute;
+                cudaDeviceGetPCIBusId(id: *mut c_char, len: c_int, device: c_int) = properties::pci_bus_id;
+                cudaRuntimeGetVersion(version: *mut c_int) = properties::version;
+                cudaDriverGetVersion(version: *mut c_int) = properties::version;
+                cudaMalloc(ptr: *mut *mut c_void, len: usize) = memory::malloc;
+                cudaMallocHost(ptr: *mut *mut c_void, len: usize) = memory::malloc_host;
+                cudaHostAlloc(ptr: *mut *mut c_void, len: usize, flags: c_uint) = memory::host_alloc;
+                cudaFree(ptr: *mut c_void) = memory::free;
+                cudaFreeHost(ptr: *mut c_void) = memory::free_host;
+                cudaFreeAsync(ptr: *mut c_void, stream: cudaStream_t) = memory::free_async;
+                cudaMemGetInfo(free: *mut usize, total: *mut usize) = memory::info;
+                cudaPointerGetAttributes(attributes: *mut cudaPointerAttributes, ptr: *const c_void) = memory::pointer_attributes;
+                cudaMallocAsync(ptr: *mut *mut c_void, len: usize, stream: cudaStream_t) = pool::malloc_async;
+                cudaMallocFromPoolAsync(ptr: *mut *mut c_void, len: usize, pool: cudaMemPool_t, stream: cudaStream_t) = pool::malloc_from;
+                cudaDeviceGetDefaultMemPool(pool: *mut cudaMemPool_t, device: c_int) = pool::default;
+                cudaDeviceGetMemPool(pool: *mut cudaMemPool_t, device: c_int) = pool::default;
+                cudaMemPoolCreate(pool: *mut cudaMemPool_t, props: *const cudaMemPoolProps) = pool::create;
+                cudaMemPoolDestroy(pool: cudaMemPool_t) = pool::destroy;
+                cudaMemPoolSetAccess(pool: cudaMemPool_t, list: *const cudaMemAccessDesc, count: usize) = pool::set_access;
+                cudaMemPoolSetAttribute(pool: cudaMemPool_t, which: cudaMemPoolAttr, value: *mut c_void) = pool::set_attribute;
+                cudaMemPoolGetAttribute(pool: cudaMemPool_t, which: cudaMemPoolAttr, value: *mut c_void) = pool::get_attribute;
+                cudaMemPoolTrimTo(pool: cudaMemPool_t, keep: usize) = pool::trim_to;
+                cudaMemcpy(dst: *mut c_void, src: *const c_void, len: usize, kind: cudaMemcpyKind) = copy::copy;
+                cudaMemcpyAsync(dst: *mut c_void, src: *const c_void, len: usize, kind: cudaMemcpyKind, stream: cudaStream_t) = copy::copy_async;
+                cudaMemcpyPeerAsync(dst: *mut c_void, to: c_int, src: *const c_void, from: c_int, len: usize, stream: cudaStream_t) = copy::copy_peer_async;
+                cudaMemset(dst: *mut c_void, value: c_int, len: usize) = copy::fill;
+                cudaMemsetAsync(dst: *mut c_void, value: c_int, len: usize, stream: cudaStream_t) = copy::fill_async;
+                cudaStreamCreate(stream: *mut cudaStream_t) = stream::create;
+                cudaStreamCreateWithFlags(stream: *mut cudaStream_t, flags: c_uint) = stream::create_with_flags;
+                cudaStreamCreateWithPriority(stream: *mut cudaStream_t, flags: c_uint, priority: c_int) = stream::create_with_priority;
+                cudaDeviceGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int) = stream::priority_range;
+                cudaStreamDestroy(stream: cudaStream_t) = stream::destroy;
+                cudaStreamSynchronize(stream: cudaStream_t) = stream::synchronize;
+                cudaStreamQuery(stream: cudaStream_t) = stream::query;
+                cudaStreamGetId(stream: cudaStream_t, id: *mut c_ulonglong) = stream::id;
+                cudaStreamIsCapturing(stream: cudaStream_t, status: *mut cudaStreamCaptureStatus) = stream::is_capturing;
+                cudaThreadExchangeStreamCaptureMode(mode: *mut cudaStreamCaptureMode) = stream::exchange_capture_mode;
+                cudaLaunchHostFunc(stream: cudaStream_t, func: cudaHostFn_t, data: *mut c_void) = stream::launch_host_func;
+                cudaStreamWaitEvent(stream: cudaStream_t, event: cudaEvent_t, flags: c_uint) = event::stream_wait;
+                cudaEventCreate(event: *mut cudaEvent_t) = event::create;
+                cudaEventCreateWithFlags(event: *mut cudaEvent_t, flags: c_uint) = event::create_with_flags;
+                cudaEventDestroy(event: cudaEvent_t) = event::destroy;
+                cudaEventRecord(event: cudaEvent_t, stream: cudaStream_t) = event::record;
+                cudaEventRecordWithFlags(event: cudaEvent_t, stream: cudaStream_t, flags: c_uint) = event::record_with_flags;
+                cudaEventQuery(event: cudaEvent_t) = event::query;
+                cudaEventSynchronize(event: cudaEvent_t) = event::synchronize;
+                cudaEventElapsedTime(ms: *mut f32, start: cudaEvent_t, end: cudaEvent_t) = event::elapsed_time;
+            }
+            // For C programs only: `cuda_sys` has no such functions.
+            extra_cuda {
+                cudaGetDeviceProperties(properties: *mut c_void, device: c_int) = properties::of_cuda_13;
+                cudaGetDeviceProperties_v2(properties: *mut c_void, device: c_int) = properties::of_cuda_12;
+                cudaDeviceDisablePeerAccess(peer: c_int) = device::disable_peer_access;
+                cudaDeviceReset() = device::synchronize;
+                cudaMallocManaged(ptr: *mut *mut c_void, len: usize, flags: c_uint) = memory::malloc_managed;
+                cudaMemcpyPeer(dst: *mut c_void, to: c_int, src: *const c_void, from: c_int, len: usize) = copy::copy_peer;
+            }
+            // Written out in `abi`, as they don't just turn a result into a code.
+            special {
+                ncclGetVersion(version: *mut c_int) -> ncclResult_t;
+                ncclGetErrorString(code: ncclResult_t) -> *const c_char;
+                ncclGetLastError(comm: ncclComm_t) -> *const c_char;
+                cudaGetErrorString(code: cudaError_t) -> *const c_char;
+                cudaGetErrorName(code: cudaError_t) -> *const c_char;
+                cudaGetLastError() -> cudaError_t;
+                cudaPeekAtLastError() -> cudaError_t;
+            }
+        }
+    };
+}

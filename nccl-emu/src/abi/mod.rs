@@ -1,0 +1,165 @@
+//! The C functions. Nothing here is exported: a symbol in an rlib would replace the real one in
+//! a program that also links NCCL. `libnccl_emu.so` exports them, through this module.
+
+#![allow(
+    non_snake_case,
+    missing_docs,
+    clippy::missing_safety_doc,
+    reason = "C's names and contracts"
+)]
+
+mod functions;
+
+use std::ffi::CStr;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use self::types::*;
+use crate::{Machine, Pose, cuda, nccl};
+
+/// The types in the signatures.
+pub mod types {
+    pub use std::ffi::{c_char, c_int, c_uint, c_ulonglong, c_void};
+
+    pub use cuda_sys::{
+        cudaDeviceAttr, cudaError_t, cudaEvent_t, cudaHostFn_t, cudaMemAccessDesc, cudaMemPool_t,
+        cudaMemPoolAttr, cudaMemPoolProps, cudaMemcpyKind, cudaPointerAttributes, cudaStream_t,
+        cudaStreamCaptureMode, cudaStreamCaptureStatus,
+    };
+    pub use nccl_sys::{
+        ncclCollConfig_t, ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclResult_t,
+        ncclScalarResidence_t, ncclUniqueId, ncclWindow_t,
+    };
+}
+
+fn guard<T>(call: impl FnOnce() -> T, on_panic: impl FnOnce() -> T) -> T {
+    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| on_panic())
+}
+
+fn nccl_call(call: impl FnOnce() -> nccl::Result) -> ncclResult_t {
+    guard(
+        || nccl::status::report(call()),
+        || nccl_sys::ncclInternalError,
+    )
+}
+
+fn cuda_call(call: impl FnOnce() -> cuda::Result) -> cudaError_t {
+    cuda::status::report(guard(call, || Err(cuda_sys::cudaErrorUnknown)))
+}
+
+macro_rules! define_one {
+    ($wrap:ident, $name:ident($($arg:ident: $ty:ty),*) -> $ret:ty = $($path:ident)::+) => {
+        #[allow(unused_unsafe, clippy::too_many_arguments)]
+        pub unsafe extern "C" fn $name($($arg: $ty),*) -> $ret {
+            // SAFETY: the implementation has the contract of the C function.
+            $wrap(|| unsafe { $($path)::+($($arg),*) })
+        }
+    };
+}
+
+macro_rules! define {
+    (
+        nccl { $($since:literal $nccl:ident $nccl_args:tt = $nccl_mod:ident::$nccl_fn:ident;)* }
+        cuda { $($cuda:ident $cuda_args:tt = $cuda_mod:ident::$cuda_fn:ident;)* }
+        extra_cuda { $($extra:ident $extra_args:tt = $extra_mod:ident::$extra_fn:ident;)* }
+        special { $($special:ident $special_args:tt -> $ret:ty;)* }
+    ) => {
+        $(define_one!(nccl_call, $nccl $nccl_args -> ncclResult_t = nccl::$nccl_mod::$nccl_fn);)*
+        $(define_one!(cuda_call, $cuda $cuda_args -> cudaError_t = cuda::$cuda_mod::$cuda_fn);)*
+        $(define_one!(cuda_call, $extra $extra_args -> cudaError_t = cuda::$extra_mod::$extra_fn);)*
+
+        /// The first version that has a function, and its address.
+        fn find(name: &str) -> Option<(i32, *const c_void)> {
+            match name {
+                $(stringify!($nccl) => Some(($since, $nccl as _)),)*
+                $(stringify!($cuda) => Some((0, $cuda as _)),)*
+                $(stringify!($extra) => Some((0, $extra as _)),)*
+                $(stringify!($special) => Some((0, $special as _)),)*
+                _ => None,
+            }
+        }
+
+        // A signature that differs from the header's doesn't compile.
+        const _: fn(&mut nccl_sys::Api, &mut cuda_sys::Api) = |nccl, cuda| {
+            $(nccl.$nccl = Some($nccl);)*
+            $(cuda.$cuda = Some($cuda);)*
+        };
+    };
+}
+
+crate::for_each_function!(define);
+
+pub(crate) fn symbol(pose: Pose, name: &CStr) -> *const c_void {
+    // These two have no argument that leads to a machine, so each pose has its own.
+    fn posed<const VERSION: i32>() -> [*const c_void; 2] {
+        unsafe extern "C" fn version<const VERSION: i32>(out: *mut c_int) -> ncclResult_t {
+            // SAFETY: the C caller's out-pointer.
+            nccl_call(|| unsafe { nccl::status::version(VERSION, out) })
+        }
+        extern "C" fn string<const VERSION: i32>(code: ncclResult_t) -> *const c_char {
+            nccl::status::string(VERSION, code)
+        }
+        [version::<VERSION> as _, string::<VERSION> as _]
+    }
+    let [version, string] = match pose {
+        Pose::V2_18 => posed::<{ Pose::V2_18.version() }>(),
+        Pose::V2_27 => posed::<{ Pose::V2_27.version() }>(),
+        Pose::Latest => posed::<{ Pose::Latest.version() }>(),
+    };
+    match name.to_str().unwrap_or_default() {
+        "ncclGetVersion" => version,
+        "ncclGetErrorString" => string,
+        name => match find(name) {
+            Some((since, function)) if since <= pose.version() => function,
+            _ => std::ptr::null(),
+        },
+    }
+}
+
+/// The version that the machine of C programs poses as.
+fn standard_version() -> i32 {
+    guard(|| Machine::standard().map(Machine::pose), || None)
+        .unwrap_or_default()
+        .version()
+}
+
+/// What the shared library answers for a function that its pose lacks, as it can't hide one.
+pub fn refuse_if_newer(since: i32, name: &str) -> Option<ncclResult_t> {
+    let version = Some(since)
+        .filter(|&since| since > 0)
+        .map(|_| standard_version())?;
+    let refuse = || {
+        Err(nccl::Failure::usage(format!(
+            "NCCL {version}, which NCCL_EMU_POSE asks for, has no {name}"
+        )))
+    };
+    (version < since).then(|| nccl_call(refuse))
+}
+
+pub unsafe extern "C" fn ncclGetVersion(out: *mut c_int) -> ncclResult_t {
+    // SAFETY: the C caller's out-pointer.
+    nccl_call(|| unsafe { nccl::status::version(standard_version(), out) })
+}
+
+pub extern "C" fn ncclGetErrorString(code: ncclResult_t) -> *const c_char {
+    nccl::status::string(standard_version(), code)
+}
+
+pub extern "C" fn ncclGetLastError(comm: ncclComm_t) -> *const c_char {
+    guard(|| nccl::status::last_error(comm), || c"".as_ptr())
+}
+
+pub extern "C" fn cudaGetErrorString(code: cudaError_t) -> *const c_char {
+    cuda::status::string(code)
+}
+
+pub extern "C" fn cudaGetErrorName(code: cudaError_t) -> *const c_char {
+    cuda::status::name(code)
+}
+
+pub extern "C" fn cudaGetLastError() -> cudaError_t {
+    cuda::status::take_last()
+}
+
+pub extern "C" fn cudaPeekAtLastError() -> cudaError_t {
+    cuda::status::peek_at_last()
+}

@@ -1,0 +1,46 @@
+//! The CUDA runtime: devices, memory, streams and events.
+//!
+//! An `unsafe fn` that `abi` lists has the contract of the C function that it stands for.
+
+pub(crate) mod copy;
+pub(crate) mod device;
+pub(crate) mod event;
+pub(crate) mod memory;
+pub(crate) mod pool;
+pub(crate) mod properties;
+mod queue;
+pub(crate) mod status;
+pub(crate) mod stream;
+
+pub(crate) use device::Device;
+pub(crate) use memory::{Allocation, Origin};
+pub(crate) use queue::Mark;
+pub(crate) use stream::Stream;
+
+pub(crate) type Result<T = ()> = std::result::Result<T, cuda_sys::cudaError_t>;
+
+/// # Safety
+/// `out` is null or valid for a write.
+unsafe fn put<T>(out: *mut T, value: T) -> Result {
+    if out.is_null() {
+        return Err(cuda_sys::cudaErrorInvalidValue);
+    }
+    // SAFETY: the caller's promise.
+    unsafe { out.write(value) };
+    Ok(())
+}
+
+/// A C caller's pointer, on its way to the thread that does the work.
+pub(crate) struct SendPtr<T>(pub *mut T);
+
+// SAFETY: it is only an address. Each dereference gives its own reasons.
+unsafe impl<T> Send for SendPtr<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for SendPtr<T> {}
+
+impl<T> SendPtr<T> {
+    /// A method, so that a closure captures the wrapper and not its field.
+    pub fn get(&self) -> *mut T {
+        self.0
+    }
+}

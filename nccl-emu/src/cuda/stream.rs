@@ -1,0 +1,277 @@
+//! Streams, with the legacy and per-thread default streams and their implicit ordering.
+
+use std::cell::{Cell, RefCell};
+use std::ffi::{c_int, c_uint, c_void};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+
+use cuda_sys::*;
+
+use super::queue::{Mark, Queue};
+use super::{Device, Result, put};
+use crate::handles::Handles;
+use crate::sync::lock;
+
+pub(crate) struct Stream {
+    pub device: Arc<Device>,
+    queue: Arc<Queue>,
+    kind: Kind,
+    id: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Legacy,
+    /// Ordered with the legacy stream.
+    Blocking,
+    NonBlocking,
+}
+
+/// The queues of one device. That of a destroyed stream stays listed while it has work.
+#[derive(Default)]
+pub(super) struct Streams {
+    legacy: Arc<Queue>,
+    others: Mutex<Vec<(Weak<Queue>, Kind)>>,
+}
+
+impl Streams {
+    fn add(&self, kind: Kind) -> Arc<Queue> {
+        let queue = Arc::<Queue>::default();
+        let mut others = lock(&self.others);
+        others.retain(|(queue, _)| queue.strong_count() > 0);
+        others.push((Arc::downgrade(&queue), kind));
+        queue
+    }
+
+    fn others(&self, wanted: impl Fn(Kind) -> bool) -> Vec<Arc<Queue>> {
+        let others = lock(&self.others);
+        others
+            .iter()
+            .filter(|(_, kind)| wanted(*kind))
+            .filter_map(|(q, _)| q.upgrade())
+            .collect()
+    }
+
+    pub fn synchronize(&self) -> Result {
+        let mut marks: Vec<Mark> = self.others(|_| true).iter().map(Queue::mark).collect();
+        marks.push(self.legacy.mark());
+        let busy = marks.iter().filter(|mark| !mark.is_reached()).count();
+        if busy > 1 {
+            // This thread can run only one of them, and they may need each other.
+            marks.iter().for_each(Mark::wait);
+        }
+        marks
+            .iter()
+            .map(Mark::synchronize)
+            .fold(Ok(()), Result::and)
+    }
+}
+
+impl Drop for Streams {
+    fn drop(&mut self) {
+        self.legacy.close();
+        self.others(|_| true).iter().for_each(|queue| queue.close());
+    }
+}
+
+impl Device {
+    /// Waits for all the work that is on its streams now, as a free does. A stream's error is
+    /// left for those who wait on that stream.
+    pub fn drain(&self) {
+        let _ = self.streams.synchronize();
+    }
+}
+
+static STREAMS: Handles<Stream> = Handles::new();
+
+thread_local! {
+    static PER_THREAD: RefCell<Vec<(Weak<Device>, Arc<Queue>)>> = const { RefCell::new(Vec::new()) };
+}
+
+impl Stream {
+    pub fn get(handle: cudaStream_t) -> Result<Arc<Stream>> {
+        Stream::get_on(handle, Device::current)
+    }
+
+    /// `device` is asked only for the handle of a default stream.
+    pub fn get_on(
+        handle: cudaStream_t,
+        device: impl FnOnce() -> Result<Arc<Device>>,
+    ) -> Result<Arc<Stream>> {
+        let stream = if handle.is_null() || handle == cudaStreamLegacy {
+            let device = device()?;
+            Stream {
+                queue: device.streams.legacy.clone(),
+                device,
+                kind: Kind::Legacy,
+                id: 1,
+            }
+        } else if handle == cudaStreamPerThread {
+            let device = device()?;
+            Stream {
+                queue: per_thread_queue(&device)?,
+                device,
+                kind: Kind::Blocking,
+                id: 2,
+            }
+        } else {
+            return STREAMS.get(handle).ok_or(cudaErrorInvalidResourceHandle);
+        };
+        Ok(Arc::new(stream))
+    }
+
+    /// The queue, made to wait for what the legacy stream's rules put before new work.
+    pub fn ordered(&self) -> &Arc<Queue> {
+        let streams = &self.device.streams;
+        match self.kind {
+            Kind::NonBlocking => {}
+            Kind::Blocking => self.queue.wait_for(streams.legacy.mark()),
+            Kind::Legacy => {
+                for other in streams.others(|kind| kind == Kind::Blocking) {
+                    self.queue.wait_for(other.mark());
+                }
+            }
+        }
+        &self.queue
+    }
+
+    pub fn is_same(&self, other: &Stream) -> bool {
+        Arc::ptr_eq(&self.queue, &other.queue)
+    }
+
+    fn end(&self) -> Mark {
+        if self.kind == Kind::Legacy {
+            self.ordered().mark()
+        } else {
+            self.queue.mark()
+        }
+    }
+}
+
+fn per_thread_queue(device: &Arc<Device>) -> Result<Arc<Queue>> {
+    let find = |queues: &RefCell<Vec<(Weak<Device>, Arc<Queue>)>>| {
+        let mut queues = queues.borrow_mut();
+        queues.retain(|(device, _)| device.strong_count() > 0);
+        if let Some((_, queue)) = queues
+            .iter()
+            .find(|(d, _)| d.as_ptr() == Arc::as_ptr(device))
+        {
+            return queue.clone();
+        }
+        let queue = device.streams.add(Kind::Blocking);
+        queues.push((Arc::downgrade(device), queue.clone()));
+        queue
+    };
+    PER_THREAD
+        .try_with(find)
+        .map_err(|_| cudaErrorCudartUnloading)
+}
+
+pub(crate) unsafe fn create(stream: *mut cudaStream_t) -> Result {
+    // SAFETY: the same contract.
+    unsafe { create_with_flags(stream, cudaStreamDefault) }
+}
+
+pub(crate) unsafe fn create_with_priority(
+    stream: *mut cudaStream_t,
+    flags: c_uint,
+    _: c_int,
+) -> Result {
+    // SAFETY: the same contract.
+    unsafe { create_with_flags(stream, flags) }
+}
+
+pub(crate) unsafe fn create_with_flags(stream: *mut cudaStream_t, flags: c_uint) -> Result {
+    static NEXT_ID: AtomicU64 = AtomicU64::new(3);
+    if stream.is_null() || flags & !cudaStreamNonBlocking != 0 {
+        return Err(cudaErrorInvalidValue);
+    }
+    let kind = if flags == cudaStreamNonBlocking {
+        Kind::NonBlocking
+    } else {
+        Kind::Blocking
+    };
+    let device = Device::current()?;
+    device.counters.streams.add(1);
+    let (queue, id) = (device.streams.add(kind), NEXT_ID.fetch_add(1, Relaxed));
+    // SAFETY: the C caller's out-pointer.
+    unsafe {
+        put(
+            stream,
+            STREAMS.insert(Arc::new(Stream {
+                device,
+                queue,
+                kind,
+                id,
+            })),
+        )
+    }
+}
+
+/// Returns at once. Work that is pending still runs.
+pub(crate) fn destroy(stream: cudaStream_t) -> Result {
+    let stream = STREAMS
+        .remove(stream)
+        .ok_or(cudaErrorInvalidResourceHandle)?;
+    stream.queue.close();
+    stream.device.counters.streams.sub(1);
+    Ok(())
+}
+
+pub(crate) fn synchronize(stream: cudaStream_t) -> Result {
+    Stream::get(stream)?.end().synchronize()
+}
+
+pub(crate) fn query(stream: cudaStream_t) -> Result {
+    Stream::get(stream)?
+        .end()
+        .query()?
+        .then_some(())
+        .ok_or(cudaErrorNotReady)
+}
+
+pub(crate) unsafe fn id(stream: cudaStream_t, id: *mut u64) -> Result {
+    // SAFETY: the C caller's out-pointer.
+    unsafe { put(id, Stream::get(stream)?.id) }
+}
+
+pub(crate) unsafe fn priority_range(least: *mut c_int, greatest: *mut c_int) -> Result {
+    for out in [least, greatest].into_iter().filter(|out| !out.is_null()) {
+        // SAFETY: the C caller's out-pointer.
+        unsafe { put(out, 0) }?;
+    }
+    Ok(())
+}
+
+pub(crate) unsafe fn launch_host_func(
+    stream: cudaStream_t,
+    func: cudaHostFn_t,
+    data: *mut c_void,
+) -> Result {
+    let (func, data) = (func.ok_or(cudaErrorInvalidValue)?, super::SendPtr(data));
+    Stream::get(stream)?.ordered().push(move || {
+        // SAFETY: the C caller promised a function that takes this pointer, on any thread.
+        unsafe { func(data.get()) };
+        Ok(())
+    });
+    Ok(())
+}
+
+pub(crate) unsafe fn is_capturing(
+    stream: cudaStream_t,
+    status: *mut cudaStreamCaptureStatus,
+) -> Result {
+    Stream::get(stream)?;
+    // SAFETY: the C caller's out-pointer.
+    unsafe { put(status, cudaStreamCaptureStatusNone) }
+}
+
+pub(crate) unsafe fn exchange_capture_mode(mode: *mut cudaStreamCaptureMode) -> Result {
+    thread_local! {
+        static MODE: Cell<cudaStreamCaptureMode> = const { Cell::new(cudaStreamCaptureModeGlobal) };
+    }
+    // SAFETY: the C caller's pointer is null or valid.
+    let mode = unsafe { mode.as_mut() }.ok_or(cudaErrorInvalidValue)?;
+    *mode = MODE.replace(*mode);
+    Ok(())
+}

@@ -1,0 +1,31 @@
+//! The opaque handles of the C ABI.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, RwLock};
+
+use crate::sync::{read, write};
+
+/// Handles are numbers that are never reused, so a stale or made-up one is an error, not a crash.
+pub(crate) struct Handles<T>(RwLock<BTreeMap<usize, Arc<T>>>);
+
+impl<T> Handles<T> {
+    pub const fn new() -> Self {
+        Self(RwLock::new(BTreeMap::new()))
+    }
+
+    pub fn insert<H>(&self, value: Arc<T>) -> *mut H {
+        static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
+        let handle = NEXT.fetch_add(16, Relaxed);
+        write(&self.0).insert(handle, value);
+        std::ptr::without_provenance_mut(handle)
+    }
+
+    pub fn get<H>(&self, handle: *mut H) -> Option<Arc<T>> {
+        read(&self.0).get(&handle.addr()).cloned()
+    }
+
+    pub fn remove<H>(&self, handle: *mut H) -> Option<Arc<T>> {
+        write(&self.0).remove(&handle.addr())
+    }
+}

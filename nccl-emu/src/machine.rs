@@ -1,0 +1,188 @@
+//! Emulated machines, each a range of device ordinals.
+
+use std::ffi::{CStr, c_void};
+use std::fmt;
+use std::ops::Range;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use crate::cuda::Device;
+use crate::settings::{Choices, MAX_DEVICES, Settings, environment};
+use crate::{Error, Fault, Pose, Stats, abi};
+
+/// An emulated machine with its own devices, settings, faults and counters.
+///
+/// The C ABI has no handle for a runtime, so each machine takes a fresh range of device
+/// [ordinals](Self::ordinals), and tests that run in parallel don't meet. Clones share one
+/// machine. When the last is dropped its faults are cleared, and each device lives on until its
+/// streams, memory and communicators are gone.
+#[derive(Clone)]
+pub struct Machine(Arc<Inner>);
+
+struct Inner {
+    ordinals: Range<i32>,
+    settings: Settings,
+    devices: Vec<Arc<Device>>,
+}
+
+impl Machine {
+    /// A machine with this many devices, and the settings of the environment.
+    ///
+    /// Fails as [`Builder::build`] does.
+    pub fn new(devices: usize) -> Result<Machine, Error> {
+        Machine::builder(devices).build()
+    }
+
+    /// Starts to describe a machine with this many devices.
+    pub fn builder(devices: usize) -> Builder {
+        Builder {
+            devices,
+            choices: Choices::default(),
+        }
+    }
+
+    fn at(ordinals: Range<i32>, settings: Settings) -> Machine {
+        let device = |ordinal| Device::new(ordinal, ordinals.clone(), settings.clone());
+        let devices = ordinals.clone().map(device).collect();
+        Machine(Arc::new(Inner {
+            ordinals,
+            settings,
+            devices,
+        }))
+    }
+
+    /// The machine of C programs, with ordinals from 0. `None` if its settings are wrong.
+    pub(crate) fn standard() -> Option<&'static Machine> {
+        static STANDARD: OnceLock<Option<Machine>> = OnceLock::new();
+        let build = || {
+            let settings = environment().settings(&Choices::default())?;
+            Ok::<_, Error>(Machine::at(0..environment().devices()? as i32, settings))
+        };
+        // A CUDA error code has no room for the reason.
+        let report = |error: &Error| eprintln!("nccl-emu: {error}");
+        STANDARD
+            .get_or_init(|| build().inspect_err(report).ok())
+            .as_ref()
+    }
+
+    pub(crate) fn pose(&self) -> Pose {
+        self.0.settings.pose
+    }
+
+    /// The numbers by which `cudaSetDevice` and the other C functions know this machine's devices.
+    pub fn ordinals(&self) -> Range<i32> {
+        self.0.ordinals.clone()
+    }
+
+    /// The address of the `nccl*` or `cuda*` function of this name, valid for the life of the
+    /// process. Null if the emulator lacks it, or the version that this machine poses as does.
+    pub fn symbol(&self, name: &CStr) -> *const c_void {
+        abi::symbol(self.pose(), name)
+    }
+
+    /// Arms a fault on a device, counted from 0 within this machine.
+    ///
+    /// Fails if there is no such device.
+    pub fn inject(&self, device: usize, fault: Fault) -> Result<(), Error> {
+        let devices = &self.0.devices;
+        let target = devices.get(device).ok_or_else(|| {
+            let last = devices.len() - 1;
+            Error(format!(
+                "cannot inject a fault into device {device}: the devices are 0 to {last}"
+            ))
+        })?;
+        target.faults.inject(fault);
+        Ok(())
+    }
+
+    /// Disarms every fault, and releases whatever a fault delays, stalls or hangs.
+    pub fn clear_faults(&self) {
+        self.0.clear_faults();
+    }
+
+    /// The counters, summed over the devices.
+    pub fn stats(&self) -> Stats {
+        Stats::sum(self.0.devices.iter().map(|device| &device.counters))
+    }
+}
+
+impl Inner {
+    fn clear_faults(&self) {
+        self.devices.iter().for_each(|device| device.faults.clear());
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.clear_faults();
+    }
+}
+
+impl fmt::Debug for Machine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Inner {
+            ordinals, settings, ..
+        } = &*self.0;
+        f.debug_struct("Machine")
+            .field("ordinals", ordinals)
+            .field("settings", settings)
+            .finish()
+    }
+}
+
+/// Describes a [`Machine`]. What it doesn't set comes from the environment.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    devices: usize,
+    choices: Choices,
+}
+
+impl Builder {
+    /// The bytes of memory of each device, at most 1 TiB; it may pin as many again. Pages cost
+    /// nothing until they are used. Default: `NCCL_EMU_MEMORY`, or 8 GiB.
+    pub fn capacity(mut self, bytes: usize) -> Builder {
+        self.choices.capacity = Some(bytes as u64);
+        self
+    }
+
+    /// Turns the checker off: misuse and lost peers hang until an abort, as with NCCL over
+    /// NVLink. Default: `NCCL_EMU_SILENT`, or off.
+    pub fn silent(mut self, silent: bool) -> Builder {
+        self.choices.silent = Some(silent);
+        self
+    }
+
+    /// The version of NCCL to act as. Default: `NCCL_EMU_POSE`, or the latest.
+    pub fn pose(mut self, pose: Pose) -> Builder {
+        self.choices.pose = Some(pose);
+        self
+    }
+
+    /// Makes every communicator non-blocking, as `NCCL_COMM_BLOCKING=0` does: an op answers
+    /// `ncclInProgress`, and reaches its stream `launch_delay` later.
+    pub fn in_progress(mut self, launch_delay: Duration) -> Builder {
+        self.choices.launch_delay = Some(launch_delay);
+        self
+    }
+
+    /// Makes the machine. This starts no thread and maps no memory.
+    ///
+    /// Fails unless there are 1 to 1024 devices, the capacity is in range, and each variable
+    /// that is read has a valid value.
+    pub fn build(self) -> Result<Machine, Error> {
+        static NEXT: AtomicI32 = AtomicI32::new(MAX_DEVICES as i32);
+        let devices = self.devices;
+        if !(1..=MAX_DEVICES).contains(&devices) {
+            return Err(Error(format!(
+                "an emulated machine has 1 to {MAX_DEVICES} devices, not {devices}"
+            )));
+        }
+        let settings = environment().settings(&self.choices)?;
+        let first = NEXT
+            .fetch_update(Relaxed, Relaxed, |next| next.checked_add(devices as i32))
+            .map_err(|_| Error("this process has used up all 2^31 device ordinals".into()))?;
+        Ok(Machine::at(first..first + devices as i32, settings))
+    }
+}

@@ -1,0 +1,204 @@
+//! The memory that the ranks of one communicator share: a header, a slot per rank, and a channel
+//! per ordered pair. It holds no message data. Every field is atomic and starts as zero.
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
+
+use nccl_sys::ncclResult_t;
+
+use super::{Failure, Result};
+use crate::os::{Address, Segment};
+use crate::settings::MAX_DEVICES;
+use crate::sync::Bell;
+
+/// A value with its cache line, and the one that is prefetched along, to itself.
+#[repr(C, align(128))]
+pub(super) struct Alone<T>(T);
+
+impl<T> Deref for Alone<T> {
+    type Target = T;
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+#[repr(C)]
+pub(super) struct Header {
+    /// One count per rank and barrier. It never goes back.
+    pub arrivals: Alone<AtomicU64>,
+    /// For every wait that involves all ranks.
+    pub bell: Alone<Bell>,
+    /// 1 + the first rank that stopped. After that no collective can complete.
+    pub first_stopped: AtomicU32,
+    ranks: AtomicU32,
+    /// How many ranks have filled in their slots, mapped their peers, and connected.
+    pub joined: AtomicU32,
+    pub mapped: AtomicU32,
+    pub connected: AtomicU32,
+    /// Why the ranks cannot form a communicator.
+    pub refusal: Note,
+}
+
+#[repr(C)]
+pub(super) struct Slot {
+    /// The collective that the rank is in.
+    pub call: Alone<Words<6>>,
+    /// How many barriers it has reached.
+    pub barriers: Alone<AtomicU64>,
+    /// For its sends and receives.
+    pub bell: Alone<Bell>,
+    /// 0, or the `Stop` that ended its part in the data protocols.
+    pub stop: AtomicU32,
+    /// Bits of how far its life has got.
+    pub life: AtomicU32,
+    /// 1 when it has taken the slot, 2 when `member` is filled in.
+    pub claim: AtomicU32,
+    pub connected: AtomicU32,
+    /// In the slot of the first rank of a machine: how many of that machine's have closed.
+    pub closed_siblings: AtomicU32,
+    pub member: Words<5>,
+    /// The number of its latest splits, with their colours and keys. A rank can be one ahead.
+    pub splits: [[AtomicU64; 2]; 2],
+    /// The tag of a split or shrink that it leads, and the id for it.
+    pub offer_tag: AtomicU64,
+    pub offer: Words<3>,
+    /// The tag of a split or shrink that it gave up.
+    pub abandoned: AtomicU64,
+    /// Why it failed.
+    pub note: Note,
+}
+
+/// One send at a time, from one rank to another.
+#[repr(C, align(64))]
+pub(super) struct Channel {
+    pub posted: AtomicU64,
+    pub taken: AtomicU64,
+    pub offset: AtomicU64,
+    pub bytes: AtomicU64,
+    pub sender_connected: AtomicU32,
+    pub receiver_connected: AtomicU32,
+}
+
+/// A record that some other atomic publishes.
+#[repr(C)]
+pub(super) struct Words<const N: usize>([AtomicU64; N]);
+
+impl<const N: usize> Words<N> {
+    pub fn get(&self) -> [u64; N] {
+        self.0.each_ref().map(|word| word.load(Relaxed))
+    }
+
+    pub fn set(&self, words: [u64; N]) {
+        self.0
+            .iter()
+            .zip(words)
+            .for_each(|(to, word)| to.store(word, Relaxed));
+    }
+}
+
+/// A failure for others to read. The first one written stays.
+#[repr(C)]
+pub(super) struct Note {
+    taken: AtomicU32,
+    code: AtomicU32,
+    text: [AtomicU8; 504],
+}
+
+impl Note {
+    pub fn set(&self, failure: &Failure) {
+        if self.taken.swap(1, SeqCst) == 0 {
+            self.text
+                .iter()
+                .zip(failure.message.bytes())
+                .for_each(|(to, byte)| to.store(byte, Relaxed));
+            self.code.store(failure.code.0, SeqCst);
+        }
+    }
+
+    pub fn get(&self) -> Option<Failure> {
+        let code = Some(self.code.load(SeqCst)).filter(|&code| code != 0)?;
+        let text: Vec<u8> = self
+            .text
+            .iter()
+            .map(|byte| byte.load(Relaxed))
+            .take_while(|&byte| byte != 0)
+            .collect();
+        Some(Failure::new(
+            ncclResult_t(code),
+            String::from_utf8_lossy(&text),
+        ))
+    }
+}
+
+pub(super) struct Board {
+    pub segment: Arc<Segment>,
+    pub ranks: usize,
+}
+
+fn slot_offset(rank: usize) -> usize {
+    size_of::<Header>() + rank * size_of::<Slot>()
+}
+
+fn board_len(ranks: usize) -> usize {
+    slot_offset(ranks) + ranks * ranks * size_of::<Channel>()
+}
+
+impl Board {
+    pub fn create(token: u64, ranks: usize) -> Result<Board> {
+        let segment = Segment::create(token, board_len(ranks));
+        let segment = segment.map_err(|error| Failure::system("make shared memory", error))?;
+        let board = Board { segment, ranks };
+        board.header().ranks.store(ranks as u32, SeqCst);
+        Ok(board)
+    }
+
+    pub fn open(address: Address) -> Result<Board> {
+        let segment = Segment::open(address).map_err(|error| {
+            let pid = address.pid;
+            Failure::remote(format!(
+                "the first rank to join, in process {pid}, is out of reach: {error}"
+            ))
+        })?;
+        let mut board = Board { segment, ranks: 0 };
+        if board.segment.len() >= size_of::<Header>() {
+            board.ranks = (board.header().ranks.load(SeqCst) as usize).min(MAX_DEVICES);
+        }
+        if board.segment.len() != board_len(board.ranks) {
+            return Err(Failure::argument("the id is damaged"));
+        }
+        Ok(board)
+    }
+
+    pub fn place(&self) -> u64 {
+        self.segment.address().place()
+    }
+
+    /// The same on every rank, like NCCL's hash of a communicator.
+    pub fn hash(&self) -> u64 {
+        self.segment.address().token
+    }
+
+    pub fn header(&self) -> &Header {
+        // SAFETY: the segment is aligned and long enough, and any bytes are valid atomics.
+        unsafe { &*self.segment.base().cast() }
+    }
+
+    pub fn slot(&self, rank: usize) -> &Slot {
+        assert!(rank < self.ranks);
+        // SAFETY: as for the header; the segment's length is `board_len(self.ranks)`.
+        unsafe { &*self.segment.base().add(slot_offset(rank)).cast() }
+    }
+
+    pub fn channel(&self, from: usize, to: usize) -> &Channel {
+        assert!(from < self.ranks && to < self.ranks);
+        let offset = slot_offset(self.ranks) + (from * self.ranks + to) * size_of::<Channel>();
+        // SAFETY: as for a slot.
+        unsafe { &*self.segment.base().add(offset).cast() }
+    }
+
+    pub fn ring_all(&self) {
+        self.header().bell.ring();
+        (0..self.ranks).for_each(|rank| self.slot(rank).bell.ring());
+    }
+}

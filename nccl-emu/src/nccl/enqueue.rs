@@ -1,0 +1,248 @@
+//! The collective, send and receive calls, and the checks that NCCL itself makes on them.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use cuda_sys::{cudaErrorInvalidResourceHandle, cudaStream_t, cudaStreamPerThread};
+use nccl_sys::*;
+
+use super::comm::Comm;
+use super::kernel::Kernel;
+use super::op::{Buffer, Kind, Op};
+use super::{Failure, Result, collective, config, group};
+use crate::cuda::{self, Device, Stream};
+use crate::reduce::Type;
+
+struct Call {
+    kind: Kind,
+    send: *const c_void,
+    recv: *mut c_void,
+    count: usize,
+    ty: ncclDataType_t,
+    op: ncclRedOp_t,
+    root: c_int,
+    stream: cudaStream_t,
+    config: *const ncclCollConfig_t,
+}
+
+/// Defines a collective with and without a config. `op` and `root` are 0 where it has none.
+macro_rules! collective {
+    ($kind:ident: $plain:ident, $configured:ident($($extra:ident: $ty:ty),*)) => {
+        #[allow(clippy::too_many_arguments, reason = "NCCL's signature")]
+        pub(crate) fn $plain(
+            send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t,
+            $($extra: $ty,)* comm: ncclComm_t, stream: cudaStream_t,
+        ) -> Result {
+            // SAFETY: there is no config.
+            unsafe { $configured(send, recv, count, ty, $($extra,)* comm, stream, null()) }
+        }
+
+        #[allow(clippy::too_many_arguments, reason = "NCCL's signature")]
+        pub(crate) unsafe fn $configured(
+            send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t,
+            $($extra: $ty,)* comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t,
+        ) -> Result {
+            let call = Call { $($extra,)* config, ..Call::new(Kind::$kind, send, recv, count, ty, stream) };
+            // SAFETY: the C caller's config.
+            unsafe { call.enqueue(comm) }
+        }
+    };
+}
+
+collective!(AllReduce: all_reduce, all_reduce_config(op: ncclRedOp_t));
+collective!(Reduce: reduce, reduce_config(op: ncclRedOp_t, root: c_int));
+collective!(ReduceScatter: reduce_scatter, reduce_scatter_config(op: ncclRedOp_t));
+collective!(Broadcast: broadcast, broadcast_config(root: c_int));
+collective!(AllGather: all_gather, all_gather_config());
+collective!(AlltoAll: all_to_all, all_to_all_config());
+collective!(Gather: gather, gather_config(root: c_int));
+collective!(Scatter: scatter, scatter_config(root: c_int));
+
+pub(crate) fn bcast(
+    buffer: *mut c_void,
+    count: usize,
+    ty: ncclDataType_t,
+    root: c_int,
+    comm: ncclComm_t,
+    stream: cudaStream_t,
+) -> Result {
+    broadcast(buffer, buffer, count, ty, root, comm, stream)
+}
+
+pub(crate) fn send(
+    buffer: *const c_void,
+    count: usize,
+    ty: ncclDataType_t,
+    peer: c_int,
+    comm: ncclComm_t,
+    stream: cudaStream_t,
+) -> Result {
+    // SAFETY: there is no config.
+    unsafe {
+        Call {
+            root: peer,
+            ..Call::new(Kind::Send, buffer, null_mut(), count, ty, stream)
+        }
+        .enqueue(comm)
+    }
+}
+
+pub(crate) fn recv(
+    buffer: *mut c_void,
+    count: usize,
+    ty: ncclDataType_t,
+    peer: c_int,
+    comm: ncclComm_t,
+    stream: cudaStream_t,
+) -> Result {
+    // SAFETY: there is no config.
+    unsafe {
+        Call {
+            root: peer,
+            ..Call::new(Kind::Recv, null(), buffer, count, ty, stream)
+        }
+        .enqueue(comm)
+    }
+}
+
+impl Call {
+    fn new(
+        kind: Kind,
+        send: *const c_void,
+        recv: *mut c_void,
+        count: usize,
+        ty: ncclDataType_t,
+        stream: cudaStream_t,
+    ) -> Call {
+        Call {
+            kind,
+            send,
+            recv,
+            count,
+            ty,
+            op: ncclSum,
+            root: 0,
+            stream,
+            config: null(),
+        }
+    }
+
+    /// # Safety
+    /// The config is null or valid.
+    unsafe fn enqueue(&self, comm: ncclComm_t) -> Result {
+        let named = |mut failure: Failure| {
+            failure.message = format!("{} : {}", self.kind, failure.message);
+            failure
+        };
+        group::call(|| {
+            // SAFETY: the caller's promise.
+            Comm::with(comm, |comm| unsafe { self.add(comm) }.map_err(named))
+        })
+    }
+
+    /// # Safety
+    /// The config is null or valid.
+    unsafe fn add(&self, comm: &Arc<Comm>) -> Result {
+        group::touch(&comm.device);
+        comm.device.counters.nccl_ops.add(1);
+        let fault = comm.device.faults.next_op();
+        // Taken first, so that a revoke either refuses this op or cancels it.
+        let watch = comm.watch();
+        if comm.revoked.load(SeqCst) {
+            return Err(Failure::usage("communicator was revoked"));
+        }
+        let build = || {
+            let op = Op {
+                fault,
+                ..self.to_op(comm)?
+            };
+            // SAFETY: the caller's promise.
+            let event = unsafe { config::launch_event(self.config) }?;
+            let alone = comm.ready()?.size() == 1 && !op.kind.is_transfer();
+            if op.count == 0 && !op.kind.is_transfer() {
+                return Ok(());
+            }
+            let stream = if alone {
+                self.stream_alone(comm, &op)
+            } else {
+                self.stream(comm)
+            }?;
+            let mut kernel = Kernel::new(comm.clone(), watch, stream, op, event);
+            if alone {
+                // Even inside a group.
+                return kernel.launch();
+            }
+            if self.stream == cudaStreamPerThread && !comm.config.blocking {
+                kernel.misuse("a non-blocking communicator launches from another thread, so it can't use cudaStreamPerThread");
+            }
+            group::add_kernel(kernel);
+            Ok(())
+        };
+        // On a non-blocking communicator the error sticks.
+        let result = build();
+        if result.is_err() {
+            comm.settle(&result);
+        }
+        result
+    }
+
+    fn to_op(&self, comm: &Comm) -> Result<Op> {
+        let link = comm.ready()?;
+        let Some(root) = usize::try_from(self.root)
+            .ok()
+            .filter(|&root| root < link.size())
+        else {
+            return Err(Failure::argument(format!(
+                "invalid root {} (root should be in the 0..{} range)",
+                self.root,
+                link.size()
+            )));
+        };
+        let ty = comm.element_type(self.ty)?;
+        let (operator, scalar) = comm.operator(self.op, ty)?;
+        let (sent, received) = self.kind.blocks(link.size(), root == link.rank);
+        let bytes = |blocks: usize| self.count.saturating_mul(ty.size()).saturating_mul(blocks);
+        let (send, recv) = (
+            Buffer::new(self.send, bytes(sent)),
+            Buffer::new(self.recv, bytes(received)),
+        );
+        Ok(Op {
+            kind: self.kind,
+            count: self.count,
+            ty,
+            operator,
+            scalar,
+            root,
+            send,
+            recv,
+            fault: None,
+        })
+    }
+
+    /// NCCL makes the communicator's device current, so a default stream is that device's.
+    fn stream(&self, comm: &Comm) -> Result<Arc<Stream>> {
+        Ok(Stream::get_on(self.stream, || Ok(comm.device.clone()))?)
+    }
+
+    /// From 2.19 on, one rank's collective is a copy or a small kernel, on the current device.
+    fn stream_alone(&self, comm: &Comm, op: &Op) -> Result<Arc<Stream>> {
+        if comm.device.settings.pose.version() < 21900 {
+            return self.stream(comm);
+        }
+        let stream = Stream::get_on(self.stream, Device::current)?;
+        if collective::scales(op) {
+            if matches!(op.ty, Type::F8E4M3 | Type::F8E5M2) {
+                return Err(Failure::argument(format!(
+                    "one rank has no kernel for {} of {}",
+                    op.operator, op.ty
+                )));
+            }
+            if stream.device.ordinal != cuda::device::current_ordinal() {
+                return Err(cudaErrorInvalidResourceHandle.into());
+            }
+        }
+        Ok(stream)
+    }
+}

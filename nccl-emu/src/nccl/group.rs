@@ -1,0 +1,270 @@
+//! Groups. As in NCCL, every call is in one, and the outermost end does the work.
+
+use std::cell::RefCell;
+use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::thread;
+
+use nccl_sys::{ncclInternalError, ncclRemoteError};
+
+use super::comm::Comm;
+use super::kernel::Kernel;
+use super::{Failure, Result, connect};
+use crate::cuda::{Device, device::current_ordinal};
+use crate::settings::MAX_DEVICES;
+
+/// An init, split or teardown. Those of one group run side by side.
+pub(super) struct Job {
+    /// The communicator whose state tells how it went.
+    comm: Arc<Comm>,
+    teardown: bool,
+    run: Box<dyn FnOnce() -> Result + Send>,
+}
+
+impl Job {
+    pub fn new(comm: &Arc<Comm>, run: impl FnOnce() -> Result + Send + 'static) -> Job {
+        Job {
+            comm: comm.clone(),
+            teardown: false,
+            run: Box::new(run),
+        }
+    }
+
+    /// It always blocks.
+    pub fn teardown(comm: &Arc<Comm>, run: impl FnOnce() -> Result + Send + 'static) -> Job {
+        Job {
+            teardown: true,
+            ..Job::new(comm, run)
+        }
+    }
+
+    fn run(self) -> Result {
+        let result = guarded(self.run);
+        if !self.teardown {
+            self.comm.settle(&result);
+            self.comm.job_ended();
+        }
+        result
+    }
+}
+
+struct Group {
+    depth: usize,
+    error: Option<Failure>,
+    blocking: Option<bool>,
+    jobs: Vec<Job>,
+    kernels: Vec<Kernel>,
+    /// The device whose counters get the caller's starts and ends, once that is known.
+    owner: Option<Arc<Device>>,
+    uncounted: (u64, u64),
+}
+
+impl Group {
+    const EMPTY: Group = Group {
+        depth: 0,
+        error: None,
+        blocking: None,
+        jobs: Vec::new(),
+        kernels: Vec::new(),
+        owner: None,
+        uncounted: (0, 0),
+    };
+
+    fn count(&mut self, starts: u64, ends: u64, device: impl FnOnce() -> Option<Arc<Device>>) {
+        self.uncounted = (self.uncounted.0 + starts, self.uncounted.1 + ends);
+        if self.uncounted == (0, 0) {
+            return;
+        }
+        self.owner = self.owner.take().or_else(device);
+        if let Some(owner) = &self.owner {
+            let (starts, ends) = std::mem::take(&mut self.uncounted);
+            owner.counters.group_starts.add(starts);
+            owner.counters.group_ends.add(ends);
+        }
+    }
+}
+
+fn with<T>(action: impl FnOnce(&mut Group) -> T) -> T {
+    thread_local! {
+        // No destructor: calls must work while the thread exits, and in a forked child nothing
+        // may run. A closed group owns no memory.
+        static GROUP: RefCell<ManuallyDrop<Group>> = const { RefCell::new(ManuallyDrop::new(Group::EMPTY)) };
+    }
+    GROUP.with_borrow_mut(|group| action(group))
+}
+
+fn chosen_device() -> Option<Arc<Device>> {
+    (current_ordinal() >= MAX_DEVICES as i32)
+        .then(Device::current)?
+        .ok()
+}
+
+pub(crate) fn start() -> Result {
+    with(|group| group.count(1, 0, chosen_device));
+    enter();
+    Ok(())
+}
+
+pub(crate) fn end() -> Result {
+    with(|group| group.count(0, 1, chosen_device));
+    leave()
+}
+
+pub(super) fn enter() {
+    with(|group| group.depth += 1);
+}
+
+pub(super) fn leave() -> Result {
+    let outermost = with(|group| {
+        if group.depth > 1 {
+            group.depth -= 1;
+            return None;
+        }
+        Some(std::mem::replace(group, Group::EMPTY))
+    });
+    match outermost {
+        None => Ok(()),
+        Some(Group { depth: 0, .. }) => Err(Failure::usage("ncclGroupEnd: not in a group call.")),
+        Some(group) => finish(group),
+    }
+}
+
+/// Runs a call that adds to the group. Its failure drops the whole group.
+pub(super) fn call(add: impl FnOnce() -> Result) -> Result {
+    enter();
+    let added = guarded(add);
+    if let Err(failure) = &added {
+        with(|group| group.error = group.error.take().or_else(|| Some(failure.clone())));
+    }
+    added.and(leave())
+}
+
+/// Tells the open group, if it doesn't know yet, which machine it is on.
+pub(super) fn touch(device: &Arc<Device>) {
+    with(|group| group.count(0, 0, || Some(device.clone())));
+}
+
+pub(super) fn add_job(job: Job) -> Result {
+    touch(&job.comm.device);
+    with(|group| {
+        let blocking = job.teardown || job.comm.config.blocking;
+        if !job.teardown && group.blocking.is_some_and(|mode| mode != blocking) {
+            return Err(Failure::argument(
+                "Blocking and nonblocking communicators are not allowed in the same group.",
+            ));
+        }
+        group.blocking = Some(blocking);
+        group.jobs.push(job);
+        Ok(())
+    })
+}
+
+/// Adds to the communicator's one kernel in this group. The last to add decides the mode.
+pub(super) fn add_kernel(kernel: Kernel) {
+    with(|group| {
+        group.blocking = Some(kernel.comm.config.blocking);
+        match group
+            .kernels
+            .iter_mut()
+            .find(|other| Arc::ptr_eq(&other.comm, &kernel.comm))
+        {
+            Some(other) => other.merge(kernel),
+            None => group.kernels.push(kernel),
+        }
+    });
+}
+
+fn guarded(work: impl FnOnce() -> Result) -> Result {
+    let panicked = |_| Err(Failure::new(ncclInternalError, "the emulator panicked"));
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(panicked)
+}
+
+fn finish(
+    Group {
+        error,
+        blocking,
+        jobs,
+        kernels,
+        ..
+    }: Group,
+) -> Result {
+    if let Some(failure) =
+        error.or_else(|| kernels.iter().find_map(Kernel::unmatched_self_transfer))
+    {
+        kernels.iter().for_each(connect::spoil);
+        let result = Err(failure);
+        kernels
+            .iter()
+            .for_each(|kernel| kernel.comm.settle(&result));
+        jobs.iter().for_each(|job| job.comm.settle(&result));
+        return result;
+    }
+    jobs.iter()
+        .filter(|job| !job.teardown)
+        .for_each(|job| job.comm.job_started());
+    if blocking != Some(false) {
+        let comms: Vec<_> = kernels.iter().map(|kernel| kernel.comm.clone()).collect();
+        return run_jobs(jobs).and_then(|()| {
+            launch(kernels).inspect_err(|failure| comms.iter().for_each(|comm| comm.note(failure)))
+        });
+    }
+
+    let launching: Vec<_> = kernels.iter().map(|kernel| kernel.comm.clone()).collect();
+    launching.iter().for_each(|comm| comm.job_started());
+    launching
+        .iter()
+        .chain(jobs.iter().map(|job| &job.comm))
+        .for_each(|comm| comm.set_in_progress());
+    let work = move || {
+        let result = run_jobs(jobs).and_then(|()| {
+            if let Some(kernel) = kernels.last() {
+                kernel.delay_launch();
+            }
+            guarded(|| launch(kernels))
+        });
+        for comm in launching {
+            comm.settle(&result);
+            comm.job_ended();
+        }
+    };
+    in_background(work)
+}
+
+/// Where no thread can be had the work is done on the spot, as NCCL may also finish at once.
+fn in_background(work: impl FnOnce() + Send + 'static) -> Result {
+    let (sender, receiver) = std::sync::mpsc::channel::<Box<dyn FnOnce() + Send>>();
+    let _ = thread::Builder::new()
+        .name("nccl-emu-job".into())
+        .spawn(move || receiver.recv().map(|work| work()));
+    if let Err(unsent) = sender.send(Box::new(work)) {
+        unsent.0();
+    }
+    Err(Failure::IN_PROGRESS)
+}
+
+fn run_jobs(mut jobs: Vec<Job>) -> Result {
+    let Some(last) = jobs.pop() else {
+        return Ok(());
+    };
+    let (sender, results) = std::sync::mpsc::channel();
+    for job in jobs {
+        let sender = sender.clone();
+        let _ = in_background(move || drop(sender.send(job.run())));
+    }
+    drop(sender);
+    let own = last.run();
+    // The cause is a better answer than what the other ranks heard of it.
+    let failures = results.into_iter().chain([own]).filter_map(Result::err);
+    failures
+        .min_by_key(|failure| failure.code == ncclRemoteError)
+        .map_or(Ok(()), Err)
+}
+
+fn launch(mut kernels: Vec<Kernel>) -> Result {
+    // Every rank puts the kernels of one stream in the same order.
+    kernels.sort_by_key(|kernel| kernel.link().board.hash());
+    kernels.iter().try_for_each(connect::announce)?;
+    kernels.iter().try_for_each(connect::complete)?;
+    kernels.into_iter().try_for_each(Kernel::launch)
+}

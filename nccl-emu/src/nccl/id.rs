@@ -1,0 +1,194 @@
+//! Unique ids, and how one leads each rank to the same board.
+//!
+//! An id names an entry in the directory of the process that made it. The first rank to arrive
+//! makes the board and writes there where it is. So an unused id holds no thread or descriptor.
+
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+
+use nccl_sys::ncclUniqueId;
+
+use super::board::Board;
+use super::{Failure, Result, put};
+use crate::os::{Address, Segment, random};
+use crate::sync::lock;
+
+const MAGIC: u64 = u64::from_le_bytes(*b"nccl-emu");
+/// Covers the id, the directory, the board and all that ranks do on it.
+const PROTOCOL: u64 = 1;
+/// A process with more unused ids than this loses older ones.
+const ENTRIES: usize = 1 << 14;
+/// Set in every nonce, and in no packed pid and descriptor.
+const UNCLAIMED: u64 = 1 << 63;
+
+#[repr(C)]
+struct Entry {
+    /// 0 when the entry is free.
+    nonce: AtomicU64,
+    /// The nonce at first, then the pid and descriptor of the board.
+    board: AtomicU64,
+}
+
+fn entries(directory: &Segment) -> &[Entry] {
+    // SAFETY: the segment is aligned and this long, and any bytes are valid atomics.
+    unsafe {
+        std::slice::from_raw_parts(
+            directory.base().cast(),
+            directory.len() / size_of::<Entry>(),
+        )
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Id {
+    directory: Address,
+    /// Random, but for the low bits, which are the index of the entry.
+    nonce: u64,
+}
+
+impl Id {
+    pub fn new() -> Result<Id> {
+        static DIRECTORY: Mutex<Option<Arc<Segment>>> = Mutex::new(None);
+        let fail = |error| Failure::system("make an id", error);
+        let mut own = lock(&DIRECTORY);
+        // A forked child must not write to its parent's.
+        let directory = match own
+            .take()
+            .filter(|own| own.address().pid == std::process::id())
+        {
+            Some(directory) => own.insert(directory),
+            None => {
+                let token = random().map_err(fail)?;
+                own.insert(Segment::create(token, ENTRIES * size_of::<Entry>()).map_err(fail)?)
+            }
+        };
+        let (entries, noise) = (entries(directory), random().map_err(fail)?);
+        let free = entries
+            .iter()
+            .position(|entry| entry.nonce.load(SeqCst) == 0);
+        let index = free.unwrap_or(noise as usize % ENTRIES);
+        let nonce = UNCLAIMED | noise & !(ENTRIES as u64 - 1) | index as u64;
+        entries[index].nonce.store(nonce, SeqCst);
+        entries[index].board.store(nonce, SeqCst);
+        Ok(Id {
+            directory: directory.address(),
+            nonce,
+        })
+    }
+
+    pub fn to_words(self) -> [u64; 3] {
+        [self.directory.place(), self.directory.token, self.nonce]
+    }
+
+    pub fn from_words([place, token, nonce]: [u64; 3]) -> Id {
+        Id {
+            directory: Address::at(place, token),
+            nonce: nonce | UNCLAIMED,
+        }
+    }
+
+    fn encode(self) -> ncclUniqueId {
+        let words = [MAGIC, PROTOCOL].into_iter().chain(self.to_words());
+        let mut id = ncclUniqueId::default();
+        for (to, byte) in id.internal.iter_mut().zip(words.flat_map(u64::to_le_bytes)) {
+            *to = byte as _;
+        }
+        id
+    }
+
+    pub fn decode(id: &ncclUniqueId) -> Result<Id> {
+        let word = |i: usize| {
+            u64::from_le_bytes(std::array::from_fn(|j| {
+                id.internal[8 * i + j].to_ne_bytes()[0]
+            }))
+        };
+        if word(0) != MAGIC {
+            return Err(Failure::argument(
+                "the id was not made by the emulator's ncclGetUniqueId",
+            ));
+        }
+        if word(1) != PROTOCOL {
+            return Err(Failure::usage(format!(
+                "the id is from an emulator with protocol version {}, and this one has {PROTOCOL}",
+                word(1)
+            )));
+        }
+        Ok(Id::from_words([word(2), word(3), word(4)]))
+    }
+
+    pub fn open(&self) -> Result<Meeting> {
+        let directory = Segment::open(self.directory).map_err(|error| {
+            Failure::remote(format!(
+                "process {}, which made the id, has exited or cannot be reached by this user: {error}",
+                self.directory.pid
+            ))
+        })?;
+        if entries(&directory).len() != ENTRIES {
+            return Err(Failure::argument("the id is damaged"));
+        }
+        Ok(Meeting {
+            directory,
+            nonce: self.nonce,
+        })
+    }
+
+    pub fn retire(&self) {
+        if let Ok(meeting) = self.open() {
+            meeting.retire();
+        }
+    }
+}
+
+/// An id's entry, while a rank joins.
+pub(crate) struct Meeting {
+    directory: Arc<Segment>,
+    nonce: u64,
+}
+
+impl Meeting {
+    fn entry(&self) -> &Entry {
+        &entries(&self.directory)[self.nonce as usize % ENTRIES]
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.entry().nonce.load(SeqCst) != self.nonce
+    }
+
+    /// Turns away every later rank, and frees the entry.
+    pub fn retire(&self) {
+        let _ = self
+            .entry()
+            .nonce
+            .compare_exchange(self.nonce, 0, SeqCst, SeqCst);
+    }
+
+    /// Opens the board, or makes one for `ranks` if this rank is the first.
+    pub(super) fn board(&self, ranks: usize) -> Result<Board> {
+        // Two boards with one token must not exist in a process at once.
+        static MAKING: Mutex<()> = Mutex::new(());
+        let _making = lock(&MAKING);
+        let place = &self.entry().board;
+        if place.load(SeqCst) == self.nonce && !self.is_retired() {
+            let board = Board::create(self.nonce, ranks)?;
+            if place
+                .compare_exchange(self.nonce, board.place(), SeqCst, SeqCst)
+                .is_ok()
+            {
+                return Ok(board);
+            }
+        }
+        let place = place.load(SeqCst);
+        if self.is_retired() {
+            return Err(Failure::remote(
+                "the id has been used already, and an id works only once",
+            ));
+        }
+        Board::open(Address::at(place, self.nonce)).inspect_err(|_| self.retire())
+    }
+}
+
+pub(crate) unsafe fn get_unique_id(out: *mut ncclUniqueId) -> Result {
+    super::not_null(out, "out")?;
+    // SAFETY: the C caller's out-pointer.
+    unsafe { put(out, "out", Id::new()?.encode()) }
+}

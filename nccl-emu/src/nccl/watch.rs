@@ -1,0 +1,123 @@
+//! Waiting for peers in a way that an abort, and the checker, can end.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+
+use nccl_sys::ncclInternalError;
+
+use super::Failure;
+use crate::sync::{Bell, TICK};
+
+/// NCCL's abort flag. Communicators that share resources share it.
+#[derive(Default)]
+pub(super) struct AbortFlag {
+    raised: AtomicBool,
+    /// Revoke and shrink raise the flag and lower it again: that ends only what has begun.
+    pulses: AtomicU64,
+}
+
+impl AbortFlag {
+    pub fn raise(&self) {
+        self.raised.store(true, SeqCst);
+    }
+
+    pub fn pulse(&self) {
+        self.pulses.fetch_add(1, SeqCst);
+    }
+}
+
+/// Why work ended early.
+pub(super) enum Halt {
+    /// By this rank's abort flag.
+    Cancelled,
+    Failed(Failure),
+}
+
+impl From<Failure> for Halt {
+    fn from(failure: Failure) -> Halt {
+        Halt::Failed(failure)
+    }
+}
+
+impl From<Halt> for Failure {
+    fn from(halt: Halt) -> Failure {
+        match halt {
+            Halt::Cancelled => Failure::new(
+                ncclInternalError,
+                "the call was ended by an abort or a revoke",
+            ),
+            Halt::Failed(failure) => failure,
+        }
+    }
+}
+
+/// Whether a look for trouble may be slow.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Look {
+    /// While spinning: a few loads.
+    Quick,
+    /// Once per tick: system calls are fine.
+    Thorough,
+}
+
+/// Goes with a piece of work from the call that started it.
+#[derive(Clone)]
+pub(super) struct Watch {
+    flag: Arc<AbortFlag>,
+    pulses: u64,
+    pub checking: bool,
+}
+
+impl Watch {
+    pub fn new(flag: &Arc<AbortFlag>, checking: bool) -> Watch {
+        Watch {
+            flag: flag.clone(),
+            pulses: flag.pulses.load(SeqCst),
+            checking,
+        }
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.flag.raised.load(SeqCst) || self.flag.pulses.load(SeqCst) != self.pulses
+    }
+
+    pub fn go_on(&self) -> Result<(), Halt> {
+        if self.is_cancelled() {
+            Err(Halt::Cancelled)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Waits until `ready`, a cancellation or, when checking, `trouble`.
+    ///
+    /// `ready` is read again after trouble is seen, so a peer that did its part and then left
+    /// is no trouble.
+    pub fn wait(
+        &self,
+        bell: &Bell,
+        ready: impl Fn() -> bool,
+        trouble: impl Fn(Look) -> Option<Failure>,
+    ) -> Result<(), Halt> {
+        let trouble = |look| if self.checking { trouble(look) } else { None };
+        let wake = || ready() || self.is_cancelled() || trouble(Look::Quick).is_some();
+        let mut woken = bell.wait_for(TICK, wake);
+        loop {
+            if ready() {
+                return Ok(());
+            }
+            let found = trouble(if woken { Look::Quick } else { Look::Thorough });
+            self.go_on()?;
+            if let Some(failure) = found {
+                return if ready() { Ok(()) } else { Err(failure.into()) };
+            }
+            woken = bell.sleep_for(TICK, wake);
+        }
+    }
+
+    /// What silent mode does in place of an error.
+    pub fn hang(&self, bell: &Bell) -> Halt {
+        while !bell.sleep_for(TICK, || self.is_cancelled()) {}
+        Halt::Cancelled
+    }
+}

@@ -1,0 +1,75 @@
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+/// What a [`Machine`](crate::Machine) has been asked, and what is alive on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Collective, send and receive calls received, whether or not they were accepted.
+    pub nccl_ops: u64,
+    /// Calls of `ncclGroupStart`. A group belongs to the machine of the current device, or else
+    /// to that of the first communicator used in it.
+    pub group_starts: u64,
+    /// Calls of `ncclGroupEnd`.
+    pub group_ends: u64,
+    /// Communicators that have been neither destroyed nor aborted.
+    pub communicators: u64,
+    /// Streams created and not destroyed.
+    pub streams: u64,
+    /// Events created and not destroyed.
+    pub events: u64,
+    /// Device allocations whose free has not yet run.
+    pub allocations: u64,
+    /// Pinned host allocations that have not been freed.
+    pub pinned_allocations: u64,
+    /// The bytes of `allocations`.
+    pub bytes_allocated: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Counter(AtomicU64);
+
+impl Counter {
+    pub fn add(&self, n: u64) {
+        self.0.fetch_add(n, SeqCst);
+    }
+
+    pub fn sub(&self, n: u64) {
+        self.0.fetch_sub(n, SeqCst);
+    }
+}
+
+/// The live form of [`Stats`]. Each device has its own, so that ranks share no cache line.
+#[derive(Default)]
+pub(crate) struct Counters {
+    pub nccl_ops: Counter,
+    pub group_starts: Counter,
+    pub group_ends: Counter,
+    pub communicators: Counter,
+    pub streams: Counter,
+    pub events: Counter,
+    pub allocations: Counter,
+    pub pinned_allocations: Counter,
+    pub bytes_allocated: Counter,
+}
+
+impl Stats {
+    pub(crate) fn sum<'a>(devices: impl Iterator<Item = &'a Counters> + Clone) -> Stats {
+        let sum = |field: fn(&Counters) -> &Counter| {
+            devices
+                .clone()
+                .map(|counters| field(counters).0.load(SeqCst))
+                .sum()
+        };
+        Stats {
+            nccl_ops: sum(|c| &c.nccl_ops),
+            group_starts: sum(|c| &c.group_starts),
+            group_ends: sum(|c| &c.group_ends),
+            communicators: sum(|c| &c.communicators),
+            streams: sum(|c| &c.streams),
+            events: sum(|c| &c.events),
+            allocations: sum(|c| &c.allocations),
+            pinned_allocations: sum(|c| &c.pinned_allocations),
+            bytes_allocated: sum(|c| &c.bytes_allocated),
+        }
+    }
+}
