@@ -1,0 +1,96 @@
+//! C programs, compiled against NVIDIA's headers, that run on `libnccl_emu.so`.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use nccl::{Communicator, Config, DeviceBuffer, ReduceOp, Runtime, Stream};
+
+use crate::support::{ROOT, cargo, cc, command, scratch, stdout};
+use crate::wheels::{CUDA_12, CUDA_13, NCCL_2_18, NCCL_2_32, Wheels};
+
+const HEADERS: [[Wheels; 2]; 2] = [[NCCL_2_18, CUDA_12], [NCCL_2_32, CUDA_13]];
+
+/// The folder of `libnccl_emu.so`, which `cargo test` does not build.
+static EMULATOR: LazyLock<PathBuf> = LazyLock::new(|| {
+    let unoptimised = "--config=profile.dev.package.nccl-emu.opt-level=0";
+    stdout(cargo("build", Path::new(ROOT)).args(["--package=nccl-emu-capi", unoptimised]));
+    scratch("target/debug")
+});
+
+/// Builds `c/NAME.c`, and returns a command that runs it under a deadline.
+fn program(name: &str, headers: [Wheels; 2]) -> Command {
+    let file = scratch("c").join(format!("{name}-{}", headers[0].name));
+    stdout(
+        cc(&headers)
+            .args(["-std=c11", "-Wall", "-Wextra", "-Werror"])
+            .arg(format!("{ROOT}/tests/ffi/c/{name}.c"))
+            .arg("-L")
+            .arg(&*EMULATOR)
+            .args(["-lnccl_emu", "-o"])
+            .arg(&file),
+    );
+    let mut program = command("timeout");
+    program
+        .arg("120")
+        .arg(file)
+        .env("LD_LIBRARY_PATH", &*EMULATOR)
+        .env_remove("NCCL_EMU_DEVICES");
+    program
+}
+
+#[test]
+#[ignore = "needs the wheels of `cargo xtask fetch`"]
+fn an_unchanged_c_program_sums_over_all_emulated_devices() {
+    for headers in HEADERS {
+        let mut program = program("all_devices", headers);
+        assert_eq!(stdout(&mut program), "ok on 8 devices\n");
+        assert_eq!(
+            stdout(program.env("NCCL_EMU_DEVICES", "3")),
+            "ok on 3 devices\n"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs the wheels of `cargo xtask fetch`"]
+fn a_c_rank_and_a_rust_rank_both_get_the_sum() -> nccl::Result<()> {
+    let ours: Vec<i32> = (0..1001).map(|i| 7 - 3 * i).collect();
+    let expected: Vec<i32> = (0..1001).map(|i| i * i - 3 * i + 7).collect();
+    for headers in HEADERS {
+        let mut program = program("one_rank", headers);
+        let runtime = Runtime::emulated(2)?;
+        let (device, id) = (runtime.device(0)?, runtime.unique_id()?);
+        let mut c_rank = program
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        c_rank
+            .stdin
+            .take()
+            .unwrap()
+            .write_all(&id.to_bytes())
+            .unwrap();
+
+        let config = Config::default().timeout(Duration::from_secs(120));
+        let comm = Communicator::init(&device, &id, 0, 2, &config)?;
+        let mut data = DeviceBuffer::from_slice(&Stream::new(&device)?, &ours)?;
+        comm.all_reduce_in_place(&mut data, ReduceOp::Sum).wait()?;
+        assert_eq!(data.to_vec()?, expected);
+        comm.close()?;
+
+        let output = c_rank.wait_with_output().unwrap();
+        assert!(
+            output.status.success(),
+            "the C rank ended with {}",
+            output.status
+        );
+        let printed = String::from_utf8(output.stdout).unwrap();
+        let theirs: Vec<i32> = printed.lines().map(|line| line.parse().unwrap()).collect();
+        assert_eq!(theirs, expected);
+    }
+    Ok(())
+}

@@ -1,0 +1,14 @@
+//! The bindings against NVIDIA's real headers and libraries, and C programs against the emulator.
+
+#![cfg(target_os = "linux")]
+
+mod builds;
+mod c_programs;
+mod headers;
+mod loader;
+mod real_cudart;
+mod real_nccl;
+mod support;
+#[allow(dead_code)]
+#[path = "../../xtask/src/wheels.rs"]
+mod wheels;
