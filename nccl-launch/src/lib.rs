@@ -1,0 +1,5 @@
+//! Joining a job.
+
+mod store;
+
+pub use store::{Store, StoreOptions, StoreServer};

@@ -1,0 +1,158 @@
+//! One blocking connection, whose every read and write ends by a deadline.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+use nccl::{Error, ErrorKind, Result};
+
+use crate::store::greeting::{self, Instance, REFUSAL};
+use crate::store::wire::{NOT_READY, READY, Request};
+
+pub struct Link {
+    socket: BufReader<TcpStream>,
+    process: u32,
+    pub deadline: Instant,
+    /// `None` if the server is PyTorch's.
+    pub instance: Option<Instance>,
+}
+
+impl Link {
+    pub fn new(socket: TcpStream, deadline: Instant) -> Self {
+        let socket = BufReader::with_capacity(4096, socket);
+        Self {
+            socket,
+            process: std::process::id(),
+            deadline,
+            instance: None,
+        }
+    }
+
+    /// False in a forked child, which would take the parent's replies.
+    pub fn belongs_to_this_process(&self) -> bool {
+        self.process == std::process::id()
+    }
+
+    /// Sends the requests in one write: PyTorch's server drops a client whose first one is split.
+    pub fn send(&mut self, requests: &[Request]) -> Result<()> {
+        let mut bytes = Vec::new();
+        requests
+            .iter()
+            .for_each(|request| request.encode(&mut bytes));
+        let mut rest = &bytes[..];
+        while !rest.is_empty() {
+            let socket = self.socket.get_mut();
+            socket
+                .set_write_timeout(Some(left(self.deadline).ok_or_else(silent)?))
+                .map_err(lost)?;
+            match socket.write(rest) {
+                Ok(sent) => rest = &rest[sent..],
+                Err(cause) if may_retry(&cause) => {}
+                Err(cause) => return Err(lost(cause)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a reply has begun by `until`.
+    pub fn answers_by(&mut self, until: Instant) -> Result<bool> {
+        while self.socket.buffer().is_empty() {
+            let Some(left) = left(until) else {
+                return Ok(false);
+            };
+            self.socket
+                .get_ref()
+                .set_read_timeout(Some(left))
+                .map_err(lost)?;
+            match self.socket.fill_buf() {
+                Ok([]) => {
+                    return Err(Error::new(
+                        ErrorKind::Remote,
+                        "the server closed the connection",
+                    ));
+                }
+                Err(cause) if !may_retry(&cause) => return Err(lost(cause)),
+                _ => {}
+            }
+        }
+        Ok(true)
+    }
+
+    /// A status byte: whether it is [`READY`].
+    pub fn ready(&mut self) -> Result<bool> {
+        match self.array()? {
+            [READY] => Ok(true),
+            [NOT_READY] => Ok(false),
+            [other] => Err(self.unexpected(other == REFUSAL)),
+        }
+    }
+
+    /// A length or count of at most `limit`.
+    pub fn count(&mut self, limit: usize) -> Result<usize> {
+        match u64::from_le_bytes(self.array()?) {
+            count if count <= limit as u64 => Ok(count as usize),
+            other => Err(self.unexpected(other.to_le_bytes() == [REFUSAL; 8])),
+        }
+    }
+
+    /// A blob of at most `limit` bytes.
+    pub fn blob(&mut self, limit: usize) -> Result<Vec<u8>> {
+        let mut blob = vec![0; self.count(limit)?];
+        self.fill(&mut blob)?;
+        Ok(blob)
+    }
+
+    pub fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.fill(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn fill(&mut self, mut rest: &mut [u8]) -> Result<()> {
+        while !rest.is_empty() {
+            if !self.answers_by(self.deadline)? {
+                return Err(silent());
+            }
+            let read = self.socket.read(rest).map_err(lost)?;
+            rest = &mut rest[read..];
+        }
+        Ok(())
+    }
+
+    fn unexpected(&mut self, is_refusal: bool) -> Error {
+        let mut rest = Vec::new();
+        while is_refusal && rest.len() < 1024 {
+            let Ok([byte]) = self.array() else { break };
+            rest.push(byte);
+        }
+        greeting::decode_refusal(&rest).unwrap_or_else(garbled)
+    }
+}
+
+/// The time until `deadline`, unless there is none left.
+pub fn left(deadline: Instant) -> Option<Duration> {
+    deadline
+        .checked_duration_since(Instant::now())
+        .filter(|left| !left.is_zero())
+}
+
+fn may_retry(cause: &io::Error) -> bool {
+    use io::ErrorKind::{Interrupted, TimedOut, WouldBlock};
+    // An expired socket timeout is `TimedOut` on Windows; elsewhere that is a dead connection.
+    matches!(cause.kind(), WouldBlock | Interrupted) || (cfg!(windows) && cause.kind() == TimedOut)
+}
+
+pub fn silent() -> Error {
+    Error::new(ErrorKind::Timeout, "the server does not answer")
+}
+
+pub fn lost(cause: io::Error) -> Error {
+    Error::new(ErrorKind::Remote, cause)
+}
+
+pub fn garbled() -> Error {
+    Error::new(
+        ErrorKind::Unavailable,
+        "the server's answer is not a store's, or is too large",
+    )
+}

@@ -1,0 +1,323 @@
+//! The client: a pool of blocking connections, and views of it.
+
+mod calls;
+mod dial;
+mod link;
+
+use std::fmt::{self, Display};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use nccl::{Error, ErrorKind, Result};
+
+use self::link::Link;
+use super::StoreOptions;
+use super::auth::Secret;
+use super::greeting::Instance;
+use super::wire::{self, Blobs, MAX_FRAME, MAX_KEY, MAX_LIST, MAX_VALUE};
+
+/// The time that a server has to answer, however short the timeout.
+const GRACE: Duration = Duration::from_secs(1);
+/// The most unused connections that a client keeps open.
+const MAX_IDLE: usize = 8;
+
+/// A client of a [`StoreServer`](crate::StoreServer), or of a TCPStore of PyTorch 2.3 or later.
+///
+/// Clones are cheap and share their connections. Each call in progress has a connection to itself,
+/// so one thread's wait never holds up another thread.
+///
+/// ```
+/// use nccl_launch::{Store, StoreOptions, StoreServer};
+///
+/// let options = StoreOptions::default();
+/// let server = StoreServer::bind("127.0.0.1:0".parse()?, &options)?;
+/// let store = Store::connect("127.0.0.1", server.local_addr().port(), &options)?;
+/// store.set("epoch", b"7")?;
+/// assert_eq!(store.add("epoch", 1)?, 8);
+/// assert_eq!(store.get("epoch")?, b"8");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// # Errors
+///
+/// Any call can fail with `Timeout` at its deadline, `Remote` if the server is gone,
+/// `InvalidArgument` for a key over 8 KiB, a value over 8 MiB or more than 131,072 keys, and
+/// `OutOfMemory` if the server is full. The store stays usable after each. A write that failed
+/// with `Timeout` or `Remote` may have taken effect; it is never sent twice.
+#[derive(Clone)]
+pub struct Store {
+    pool: Arc<Pool>,
+    /// Starts and ends with a slash.
+    prefix: Arc<str>,
+    timeout: Duration,
+}
+
+struct Pool {
+    address: SocketAddr,
+    local_ip: IpAddr,
+    secret: Option<Secret>,
+    instance: Option<Instance>,
+    idle: Mutex<Vec<Link>>,
+}
+
+impl Store {
+    /// Connects to `host`: a name, or an address with or without brackets.
+    ///
+    /// The server may start later. The name is looked up and all its addresses are tried, again and
+    /// again, until the timeout of `options`; then the error is `Timeout`, with the last cause.
+    /// A secret that differs, or that only one side has, is `InvalidArgument` at once. A server
+    /// that is full, or is no store, is `Unavailable`.
+    pub fn connect(host: &str, port: u16, options: &StoreOptions) -> Result<Self> {
+        let (link, address, local_ip) = dial::connect(host, port, options, dial::resolve)?;
+        let pool = Pool {
+            address,
+            local_ip,
+            secret: options.secret.clone(),
+            instance: link.instance,
+            idle: Mutex::new(vec![link]),
+        };
+        Ok(Self {
+            pool: Arc::new(pool),
+            prefix: "/".into(),
+            timeout: options.timeout,
+        })
+    }
+
+    /// A view in which `key` stands for `prefix/key`, as in PyTorch's `PrefixStore`.
+    #[must_use]
+    pub fn with_prefix(&self, prefix: &str) -> Self {
+        Self {
+            prefix: format!("{}{prefix}/", self.prefix).into(),
+            ..self.clone()
+        }
+    }
+
+    /// A view whose calls have this timeout. A server that does not answer at all is given up to
+    /// one second more.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self {
+            timeout,
+            ..self.clone()
+        }
+    }
+
+    /// Stores `value` under `key`. Once this returns, every client sees it.
+    pub fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.on_key("set", key, &[value], |link, key| link.set(key, value))
+    }
+
+    /// The value of `key`. Waits until the key exists.
+    pub fn get(&self, key: &str) -> Result<Vec<u8>> {
+        Ok(self.multi_get(&[key])?.remove(0))
+    }
+
+    /// The value of `key`, or `None` if it does not exist now.
+    pub fn try_get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        self.on_key("get", key, &[], Link::try_get)
+    }
+
+    /// The values of `keys`, in their order. Waits until all exist.
+    pub fn multi_get(&self, keys: &[impl AsRef<str>]) -> Result<Vec<Vec<u8>>> {
+        self.on_keys("get", keys, self.timeout, |link, keys, until| {
+            link.fetch(keys, until)
+        })
+    }
+
+    /// Waits until all of `keys` exist.
+    pub fn wait(&self, keys: &[impl AsRef<str>]) -> Result<()> {
+        self.wait_within(keys, self.timeout)
+    }
+
+    /// Adds `amount` to the number under `key`, atomically, and returns the sum. A missing key
+    /// counts as 0. The number is stored as decimal text; any other value, or an overflow, is
+    /// `InvalidArgument`. (PyTorch's server hangs up on such a value, which is `Remote`.)
+    pub fn add(&self, key: &str, amount: i64) -> Result<i64> {
+        self.on_key("add to", key, &[], |link, key| link.add(key, amount))
+    }
+
+    /// Replaces the value of `key` by `new` if it is `expected`, atomically, and returns the value
+    /// that it has afterwards. A missing key counts as empty, both in `expected` and in the result.
+    ///
+    /// So when several clients propose values with an empty `expected`, all get the same one back,
+    /// and those that wait for the key wake up. That holds against PyTorch's servers too.
+    pub fn compare_set(&self, key: &str, expected: &[u8], new: &[u8]) -> Result<Vec<u8>> {
+        self.on_key("compare and set", key, &[expected, new], |link, key| {
+            link.compare_set(key, expected, new)
+        })
+    }
+
+    /// Appends `value` to that of `key`, atomically, creating the key if it is missing. The result
+    /// may have up to 64 MiB.
+    pub fn append(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.on_key("append to", key, &[value], |link, key| {
+            link.append(key, value)
+        })
+    }
+
+    /// Removes `key`, and tells whether it existed.
+    pub fn delete(&self, key: &str) -> Result<bool> {
+        self.on_key("delete", key, &[], Link::delete)
+    }
+
+    /// Whether all of `keys` came to exist within `limit`.
+    pub(crate) fn wait_for(&self, keys: &[impl AsRef<str>], limit: Duration) -> Result<bool> {
+        match self.wait_within(keys, limit) {
+            Err(error) if error.kind() == ErrorKind::Timeout => Ok(false),
+            other => other.map(|()| true),
+        }
+    }
+
+    /// Counts this process as a worker: a Python host blocks until its world size has done so.
+    pub(crate) fn announce_worker(&self) -> Result<()> {
+        let deadline = after(self.timeout.max(GRACE));
+        let added = self.pool.with_link(deadline, |link| link.add(b"init/", 1));
+        added
+            .map(drop)
+            .map_err(|cause| self.failed("count this worker", &cause))
+    }
+
+    /// This host's address on the route to the server.
+    pub(crate) fn local_ip(&self) -> IpAddr {
+        self.pool.local_ip
+    }
+
+    fn wait_within(&self, keys: &[impl AsRef<str>], limit: Duration) -> Result<()> {
+        self.on_keys("wait for", keys, limit, |link, keys, until| {
+            Ok(link.wait(keys, until)?.then_some(()))
+        })
+    }
+
+    fn on_key<T>(
+        &self,
+        verb: &str,
+        key: &str,
+        values: &[&[u8]],
+        call: impl FnOnce(&mut Link, &[u8]) -> Result<T>,
+    ) -> Result<T> {
+        let run = || {
+            at_most(self.prefix.len() + key.len(), MAX_KEY, "bytes in a key")?;
+            for value in values {
+                at_most(value.len(), MAX_VALUE, "bytes in a value")?;
+            }
+            let key = [self.prefix.as_bytes(), key.as_bytes()].concat();
+            self.pool
+                .with_link(after(self.timeout.max(GRACE)), |link| call(link, &key))
+        };
+        run().map_err(|cause| self.failed(format_args!("{verb} {}", self.name(&[key])), &cause))
+    }
+
+    /// Runs a call that waits until a given time, and gives `None` if that came first.
+    fn on_keys<T: Default>(
+        &self,
+        verb: &str,
+        keys: &[impl AsRef<str>],
+        limit: Duration,
+        call: impl FnOnce(&mut Link, Blobs, Instant) -> Result<Option<T>>,
+    ) -> Result<T> {
+        if keys.is_empty() {
+            return Ok(T::default());
+        }
+        let run = || {
+            at_most(keys.len(), MAX_LIST, "keys in a call")?;
+            let mut list = Vec::new();
+            for key in keys.iter().map(AsRef::as_ref) {
+                at_most(self.prefix.len() + key.len(), MAX_KEY, "bytes in a key")?;
+                wire::put_blob(&mut list, &[self.prefix.as_bytes(), key.as_bytes()]);
+                at_most(
+                    1 + size_of::<u64>() + list.len(),
+                    MAX_FRAME,
+                    "bytes in a request",
+                )?;
+            }
+            let until = after(limit);
+            let found = self
+                .pool
+                .with_link(until + GRACE, |link| call(link, Blobs(&list), until))?;
+            found.ok_or_else(|| {
+                let which = if keys.len() == 1 {
+                    "it was not"
+                } else {
+                    "not all were"
+                };
+                Error::new(ErrorKind::Timeout, format!("{which} set within {limit:?}"))
+            })
+        };
+        run().map_err(|cause| self.failed(format_args!("{verb} {}", self.name(keys)), &cause))
+    }
+
+    fn name(&self, keys: &[impl AsRef<str>]) -> String {
+        let first = format!("{}{}", &self.prefix[1..], keys[0].as_ref());
+        let first: String = first.chars().take(120).collect();
+        match keys.len() {
+            1 => format!("{first:?}"),
+            count => format!("{first:?} and {} more", count - 1),
+        }
+    }
+
+    fn failed(&self, action: impl Display, cause: &Error) -> Error {
+        let address = self.pool.address;
+        Error::new(
+            cause.kind(),
+            format!("cannot {action} in the store at {address}: {cause}"),
+        )
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Store")
+            .field("address", &self.pool.address)
+            .field("prefix", &self.prefix)
+            .field("timeout", &self.timeout)
+            .finish()
+    }
+}
+
+impl Pool {
+    /// Lends a connection. One whose call fails is closed, as a reply may still be on its way.
+    fn with_link<T>(
+        &self,
+        deadline: Instant,
+        call: impl FnOnce(&mut Link) -> Result<T>,
+    ) -> Result<T> {
+        let idle = self.idle().pop().filter(Link::belongs_to_this_process);
+        let mut link = idle.map_or_else(|| self.reconnect(deadline), Ok)?;
+        link.deadline = deadline;
+        let result = call(&mut link)?;
+        let mut idle = self.idle();
+        if idle.len() < MAX_IDLE {
+            idle.push(link);
+        }
+        Ok(result)
+    }
+
+    fn reconnect(&self, deadline: Instant) -> Result<Link> {
+        let (link, _) = dial::open(self.address, self.secret.as_ref(), deadline)?;
+        if link.instance != self.instance {
+            return Err(Error::new(
+                ErrorKind::Remote,
+                "another server has taken its place",
+            ));
+        }
+        Ok(link)
+    }
+
+    fn idle(&self) -> MutexGuard<'_, Vec<Link>> {
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The time after `timeout`, which is cut to ten years so that `Duration::MAX` means "never".
+fn after(timeout: Duration) -> Instant {
+    Instant::now() + timeout.min(Duration::from_secs(10 * 365 * 86_400))
+}
+
+fn at_most(count: usize, limit: usize, what: &str) -> Result<()> {
+    if count > limit {
+        let message = format!("{count} {what} exceed the limit of {limit}");
+        return Err(Error::new(ErrorKind::InvalidArgument, message));
+    }
+    Ok(())
+}

@@ -1,0 +1,12 @@
+//! A key-value store that speaks the protocol of PyTorch's TCPStore.
+
+pub(crate) mod auth;
+mod client;
+mod greeting;
+mod options;
+mod server;
+mod wire;
+
+pub use client::Store;
+pub use options::StoreOptions;
+pub use server::StoreServer;

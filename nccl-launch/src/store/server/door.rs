@@ -1,0 +1,87 @@
+//! Who is admitted: the server's side of the greeting.
+
+use nccl::Result;
+
+use super::invalid;
+use super::outbox::Outbox;
+use crate::store::auth::{self, Challenge, Secret};
+use crate::store::greeting::{self, CLIENT_ROLE, Instance, SERVER_ROLE, VERSION};
+use crate::store::wire::{MAGIC, Request};
+
+/// How far a connection has come.
+pub enum Stage {
+    New,
+    /// It has sent the magic number.
+    Validated,
+    Challenged(Box<[Challenge; 2]>),
+    Admitted,
+    /// It gets the replies that are due, and what it sends is thrown away.
+    Refused,
+}
+
+pub struct Door {
+    secret: Option<Secret>,
+    instance: Instance,
+}
+
+impl Door {
+    pub fn new(secret: Option<Secret>) -> Result<Self> {
+        Ok(Self {
+            secret,
+            instance: auth::challenge()?,
+        })
+    }
+
+    /// Whether the magic number is all that a client needs.
+    pub fn is_open(&self) -> bool {
+        self.secret.is_none()
+    }
+
+    /// Answers a request of a connection that is not admitted yet, and gives its next stage.
+    pub fn knock(&self, stage: &Stage, request: Request, out: &mut Outbox) -> Result<Stage> {
+        match (stage, request, &self.secret) {
+            (Stage::New, Request::Validate(MAGIC), _) => Ok(Stage::Validated),
+            (Stage::Validated, Request::CompareSet(greeting::KEY, hello, _), _) => {
+                self.welcome(hello, out)
+            }
+            (
+                Stage::Challenged(challenges),
+                Request::CompareSet(greeting::KEY, proof, _),
+                Some(secret),
+            ) => {
+                if !auth::verify(secret, CLIENT_ROLE, challenges, proof) {
+                    return Err(invalid(
+                        "the server has another secret; give both the same NCCL_RS_SECRET",
+                    ));
+                }
+                out.put_blob(&auth::respond(secret, SERVER_ROLE, challenges));
+                Ok(Stage::Admitted)
+            }
+            (Stage::Validated, Request::Ping(nonce), _) => {
+                // PyTorch's client retries a closed connection until its timeout, but gives up at
+                // once on a wrong answer.
+                out.put(&(!nonce).to_le_bytes());
+                Ok(Stage::Refused)
+            }
+            _ => Ok(Stage::Refused),
+        }
+    }
+
+    fn welcome(&self, hello: &[u8], out: &mut Outbox) -> Result<Stage> {
+        let Some(theirs) = hello.strip_prefix(&[VERSION]) else {
+            return Err(invalid(format!(
+                "the server speaks version {VERSION} of the greeting; use one version of nccl-rs on all ranks"
+            )));
+        };
+        if self.is_open() {
+            out.put_blob(&[&[VERSION][..], &self.instance].concat());
+            return Ok(Stage::Admitted);
+        }
+        let theirs = theirs.try_into().map_err(|_| {
+            invalid("the server has a secret and this process has none; give both the same NCCL_RS_SECRET")
+        })?;
+        let ours = auth::challenge()?;
+        out.put_blob(&[&[VERSION][..], &self.instance, &ours].concat());
+        Ok(Stage::Challenged(Box::new([theirs, ours])))
+    }
+}

@@ -1,0 +1,339 @@
+//! The server's thread. Connections take turns, and a turn is one read and one write.
+
+use std::collections::BTreeSet;
+use std::net::Shutdown;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+use std::{io, mem};
+
+use mio::net::{TcpListener, TcpStream};
+use mio::{Events, Interest, Poll, Token};
+use nccl::{Error, ErrorKind, Result};
+
+use super::connection::{Connection, Connections};
+use super::door::{Door, Stage};
+use super::engine::Engine;
+use super::{Limits, SPARE_CONNECTIONS, invalid};
+use crate::store::greeting;
+use crate::store::wire::{MAX_FRAME, Request};
+
+pub const STOP: Token = Token(usize::MAX);
+const LISTENER: Token = Token(usize::MAX - 1);
+
+/// The bytes that a turn reads, and the bytes of replies after which it ends.
+const TURN: usize = 64 << 10;
+/// How long a stopping server goes on for clients that have replies to take.
+const FLUSH: Duration = Duration::from_secs(2);
+/// The pause in accepting when the process is out of file descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+pub struct EventLoop {
+    poll: Poll,
+    listener: TcpListener,
+    /// When to accept next; `None` while nobody is in the listener's queue.
+    accept_at: Option<Instant>,
+    connections: Connections,
+    /// The connections that are not admitted, by their deadline.
+    strangers: BTreeSet<(Instant, usize)>,
+    clients: Arc<AtomicUsize>,
+    /// The sum of what the connections are charged with.
+    in_transit: usize,
+    door: Door,
+    engine: Engine,
+    limits: Limits,
+}
+
+impl EventLoop {
+    pub fn new(
+        poll: Poll,
+        mut listener: TcpListener,
+        door: Door,
+        limits: Limits,
+        clients: Arc<AtomicUsize>,
+    ) -> io::Result<Self> {
+        poll.registry()
+            .register(&mut listener, LISTENER, Interest::READABLE)?;
+        Ok(Self {
+            poll,
+            listener,
+            accept_at: None,
+            connections: Connections::default(),
+            strangers: BTreeSet::new(),
+            clients,
+            in_transit: 0,
+            door,
+            engine: Engine::new(limits),
+            limits,
+        })
+    }
+
+    /// Serves until [`STOP`] comes, and then until all that has arrived is answered.
+    pub fn run(mut self) -> io::Result<()> {
+        let mut events = Events::with_capacity(1024);
+        let mut buffer = vec![0; TURN];
+        while !self.round(&mut events, &mut buffer, None)? {}
+
+        let end = Instant::now() + FLUSH;
+        let mut until = Instant::now();
+        while Instant::now() < end {
+            self.round(&mut events, &mut buffer, Some(until))?;
+            let unsent = self
+                .connections
+                .all
+                .iter()
+                .any(|(_, connection)| !connection.outbox.is_empty());
+            if !unsent && events.is_empty() && self.connections.scheduled() == 0 {
+                break;
+            }
+            until = if unsent { end } else { Instant::now() };
+        }
+        Ok(())
+    }
+
+    /// Sleeps until there is work, but not past `until`, and gives one turn to each connection that
+    /// needs it. Tells whether [`STOP`] came.
+    fn round(
+        &mut self,
+        events: &mut Events,
+        buffer: &mut [u8],
+        until: Option<Instant>,
+    ) -> io::Result<bool> {
+        let now = Instant::now();
+        let busy = (self.connections.scheduled() > 0).then_some(now);
+        let expiry = self.strangers.first().map(|&(deadline, _)| deadline);
+        let wake = [busy, expiry, self.accept_at, until]
+            .into_iter()
+            .flatten()
+            .min();
+        match self
+            .poll
+            .poll(events, wake.map(|wake| wake.saturating_duration_since(now)))
+        {
+            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => return Ok(false),
+            other => other?,
+        }
+
+        let mut stop = false;
+        for event in events.iter() {
+            match event.token() {
+                STOP => stop = true,
+                LISTENER => self.accept_at = Some(now),
+                Token(id) => {
+                    let Some(connection) = self.connections.all.get_mut(id) else {
+                        continue;
+                    };
+                    connection.hung_up |= event.is_read_closed() || event.is_error();
+                    connection.readable |= event.is_readable() || connection.hung_up;
+                    connection.writable |= event.is_writable() || connection.hung_up;
+                    self.connections.schedule(id);
+                }
+            }
+        }
+        for _ in 0..self.connections.scheduled() {
+            if let Some(id) = self.connections.next_turn() {
+                if self.turn(id, buffer).is_err() {
+                    self.close(id);
+                }
+                self.shed_memory();
+            }
+        }
+        while let Some(&(_, id)) = self
+            .strangers
+            .first()
+            .filter(|(deadline, _)| *deadline <= now)
+        {
+            self.close(id);
+        }
+        if self.accept_at.is_some_and(|time| time <= now) {
+            self.accept();
+        }
+        Ok(stop)
+    }
+
+    /// Accepts so few at a time that each has a turn before newer ones can displace it.
+    fn accept(&mut self) {
+        for _ in 0..SPARE_CONNECTIONS / 2 {
+            match self.listener.accept() {
+                // A socket that cannot be set up is closed, and its client tries again.
+                Ok((socket, _)) => drop(self.open(socket)),
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                    return self.accept_at = None;
+                }
+                Err(cause) if cause.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(_) => return self.accept_at = Some(Instant::now() + ACCEPT_PAUSE),
+            }
+        }
+    }
+
+    fn open(&mut self, mut socket: TcpStream) -> io::Result<()> {
+        if self.connections.all.len() >= self.limits.clients + SPARE_CONNECTIONS
+            && let Some(&(_, oldest)) = self.strangers.first()
+        {
+            self.close(oldest);
+        }
+        socket.set_nodelay(true)?;
+        let id = self.connections.all.vacant_key();
+        self.poll.registry().register(
+            &mut socket,
+            Token(id),
+            Interest::READABLE | Interest::WRITABLE,
+        )?;
+        let deadline = Instant::now() + self.limits.patience;
+        self.connections
+            .all
+            .insert(Connection::new(socket, deadline));
+        self.strangers.insert((deadline, id));
+        Ok(())
+    }
+
+    /// An error closes the connection.
+    fn turn(&mut self, id: usize, buffer: &mut [u8]) -> io::Result<()> {
+        let connection = &mut self.connections.all[id];
+        if connection.can_receive() {
+            let len = if connection.backlog {
+                0
+            } else {
+                connection.receive(buffer)?
+            };
+            self.serve(id, &buffer[..len]);
+        }
+
+        let connection = &mut self.connections.all[id];
+        let had_replies = !connection.outbox.is_empty();
+        connection.send()?;
+        if matches!(connection.stage, Stage::Refused) && connection.outbox.is_empty() {
+            if !had_replies && !connection.greeted {
+                return Err(io::ErrorKind::InvalidData.into());
+            }
+            // Closing with input unread would send a reset, which can overtake the reason.
+            connection.socket.shutdown(Shutdown::Write)?;
+        }
+
+        let held =
+            connection.inbox.capacity() + connection.outbox.cost() + self.engine.waits.held_by(id);
+        self.in_transit = self.in_transit - mem::replace(&mut connection.charged, held) + held;
+        if connection.can_send() || connection.can_receive() {
+            self.connections.schedule(id);
+        }
+        Ok(())
+    }
+
+    /// Carries out the whole requests in the inbox and `fresh`, and keeps the rest in the inbox.
+    fn serve(&mut self, id: usize, fresh: &[u8]) {
+        let mut inbox = mem::take(&mut self.connections.all[id].inbox);
+        if inbox.is_empty() {
+            inbox = fresh[self.carry_out(id, fresh)..].to_vec();
+        } else {
+            inbox.extend_from_slice(fresh);
+            let used = self.carry_out(id, &inbox);
+            if used > 0 {
+                inbox = inbox[used..].to_vec();
+            }
+        }
+        self.connections.all[id].inbox = inbox;
+    }
+
+    /// Returns how many of `bytes` are dealt with.
+    fn carry_out(&mut self, id: usize, bytes: &[u8]) -> usize {
+        let mut used = 0;
+        loop {
+            let connection = &mut self.connections.all[id];
+            connection.backlog = false;
+            let max_frame = match connection.stage {
+                Stage::Refused => return bytes.len(),
+                Stage::Admitted => MAX_FRAME,
+                Stage::Validated if self.door.is_open() => MAX_FRAME,
+                _ => greeting::MAX_LEN,
+            };
+            if connection.outbox.len() >= TURN {
+                connection.backlog = true;
+                return used;
+            }
+            let outcome = match connection.decoder.decode(&bytes[used..], max_frame) {
+                Ok(None) => return used,
+                Ok(Some((request, len))) => {
+                    used += len;
+                    self.dispatch(id, request)
+                }
+                Err(why) => Err(invalid(format!(
+                    "the server cannot read the request: {why:?}"
+                ))),
+            };
+            if let Err(reason) = outcome {
+                self.enter(id, Stage::Refused);
+                let connection = &mut self.connections.all[id];
+                if connection.greeted {
+                    connection.outbox.put(&greeting::encode_refusal(&reason));
+                }
+            }
+        }
+    }
+
+    fn dispatch(&mut self, id: usize, request: Request) -> Result<()> {
+        let connection = &mut self.connections.all[id];
+        if !matches!(connection.stage, Stage::Admitted) {
+            let validated = matches!(connection.stage, Stage::Validated);
+            let is_greeting = matches!(request, Request::CompareSet(greeting::KEY, ..));
+            connection.greeted |= validated && is_greeting;
+            let limit = self.limits.clients;
+            if !matches!(connection.stage, Stage::New) && self.clients.load(Relaxed) >= limit {
+                let reason = format!(
+                    "the server is at its limit of {limit} connections; see `ulimit -Hn` on its host"
+                );
+                return Err(Error::new(ErrorKind::Unavailable, reason));
+            }
+            if is_greeting || !validated || !self.door.is_open() {
+                let stage = self
+                    .door
+                    .knock(&connection.stage, request, &mut connection.outbox)?;
+                self.enter(id, stage);
+                return Ok(());
+            }
+            // PyTorch's clients do not greet: their first request admits them.
+            self.enter(id, Stage::Admitted);
+        }
+        let greeted = self.connections.all[id].greeted;
+        self.engine
+            .execute(id, greeted, request, &mut self.connections)
+    }
+
+    fn enter(&mut self, id: usize, stage: Stage) {
+        let connection = &mut self.connections.all[id];
+        let was_admitted = matches!(mem::replace(&mut connection.stage, stage), Stage::Admitted);
+        if matches!(connection.stage, Stage::Admitted) {
+            self.strangers.remove(&(connection.deadline, id));
+            self.clients.fetch_add(1, Relaxed);
+        } else if was_admitted {
+            connection.deadline = Instant::now() + self.limits.patience;
+            self.strangers.insert((connection.deadline, id));
+            self.clients.fetch_sub(1, Relaxed);
+            self.engine.waits.cancel(id);
+        }
+    }
+
+    fn close(&mut self, id: usize) {
+        self.enter(id, Stage::Refused);
+        let mut connection = self.connections.all.remove(id);
+        self.strangers.remove(&(connection.deadline, id));
+        self.in_transit -= connection.charged;
+        // Closing alone would leave it registered while a forked child holds a copy.
+        let _ = self.poll.registry().deregister(&mut connection.socket);
+    }
+
+    /// Closes the connections that hold the most, until what is in transit fits its limit.
+    fn shed_memory(&mut self) {
+        while self.in_transit + self.engine.table.orphaned() > self.limits.in_transit {
+            let held = |connection: &Connection| connection.charged + connection.outbox.len();
+            let Some((id, _)) = self
+                .connections
+                .all
+                .iter()
+                .max_by_key(|(_, connection)| held(connection))
+            else {
+                return;
+            };
+            self.close(id);
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! The server: one thread that never blocks on a client.
+
+mod connection;
+mod door;
+mod engine;
+mod event_loop;
+mod outbox;
+mod table;
+mod waits;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+use std::{fmt, io};
+
+use mio::net::TcpListener;
+use mio::{Poll, Waker};
+use nccl::{Error, ErrorKind, Result};
+use socket2::{Domain, Socket, Type};
+
+use self::door::Door;
+use self::event_loop::EventLoop;
+use super::StoreOptions;
+
+/// What clients may use up.
+#[derive(Clone, Copy)]
+struct Limits {
+    keys: usize,
+    /// Bytes of keys and values.
+    stored: usize,
+    /// Bytes of incomplete requests, waits and unread replies, over all connections.
+    in_transit: usize,
+    /// Admitted connections.
+    clients: usize,
+    /// The time to be admitted, and to hang up after a refusal.
+    patience: Duration,
+}
+
+const LIMITS: Limits = Limits {
+    keys: 1 << 22,
+    stored: 1 << 30,
+    in_transit: 1 << 30,
+    clients: 1 << 16,
+    patience: Duration::from_secs(30),
+};
+
+/// Connections beyond the limit on clients, so that a full server can still say that it is.
+const SPARE_CONNECTIONS: usize = 64;
+/// File descriptors that are left to the rest of the process.
+const SPARE_DESCRIPTORS: usize = 256;
+
+/// A key-value server for [`Store`](crate::Store) and for PyTorch's `TCPStore` clients.
+///
+/// It holds up to 4,194,304 keys and 1 GiB, for up to 65,536 connections. A request beyond a limit
+/// is refused at once. A slow, silent or garbled client costs only its own connection.
+///
+/// Dropping it stops it. Requests that have arrived are answered first, and clients have two
+/// seconds to take their replies.
+pub struct StoreServer {
+    address: SocketAddr,
+    clients: Arc<AtomicUsize>,
+    stop: Waker,
+    thread: Option<JoinHandle<io::Result<()>>>,
+    process: u32,
+}
+
+impl StoreServer {
+    /// Listens on `address` and nowhere else, and serves on a thread of its own. Port 0 picks a free
+    /// port; `[::]` takes IPv4 too. With a secret in `options`, only clients that know it are
+    /// admitted, which rules out PyTorch's.
+    ///
+    /// Each client takes a file descriptor, so this raises the process's soft limit on them.
+    ///
+    /// # Errors
+    ///
+    /// `Unavailable`, naming the port, if that is in use or the address is not this host's.
+    pub fn bind(address: SocketAddr, options: &StoreOptions) -> Result<Self> {
+        Self::bind_with(address, options, LIMITS)
+    }
+
+    /// The address that it listens on, with the port that was picked.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// How many admitted connections are open. A [`Store`](crate::Store) and its clones have one, or
+    /// more once threads have called them at the same time.
+    pub fn client_count(&self) -> usize {
+        self.clients.load(Ordering::Relaxed)
+    }
+
+    fn bind_with(address: SocketAddr, options: &StoreOptions, limits: Limits) -> Result<Self> {
+        let door = Door::new(options.secret.clone())?;
+        Self::start(address, door, limits).map_err(|cause| {
+            let (ip, port) = (address.ip(), address.port());
+            let cause = match cause.kind() {
+                io::ErrorKind::AddrInUse => {
+                    format!("port {port} is in use, perhaps by another job; choose another")
+                }
+                io::ErrorKind::AddrNotAvailable => format!("{ip} is not an address of this host"),
+                _ => cause.to_string(),
+            };
+            Error::new(
+                ErrorKind::Unavailable,
+                format!("cannot serve a store at {address}: {cause}"),
+            )
+        })
+    }
+
+    fn start(address: SocketAddr, door: Door, mut limits: Limits) -> io::Result<Self> {
+        let spare = SPARE_CONNECTIONS + SPARE_DESCRIPTORS;
+        let descriptors =
+            rlimit::increase_nofile_limit((2 * limits.clients + spare) as u64)? as usize;
+        limits.clients = limits
+            .clients
+            .min(descriptors.saturating_sub(spare).max(descriptors / 4));
+
+        let listener = listen(address)?;
+        let address = listener.local_addr()?;
+        let poll = Poll::new()?;
+        let stop = Waker::new(poll.registry(), event_loop::STOP)?;
+        let clients = Arc::new(AtomicUsize::new(0));
+        let event_loop = EventLoop::new(poll, listener, door, limits, clients.clone())?;
+        let thread = thread::Builder::new()
+            .name("nccl-store".into())
+            .spawn(|| event_loop.run())?;
+        Ok(Self {
+            address,
+            clients,
+            stop,
+            thread: Some(thread),
+            process: std::process::id(),
+        })
+    }
+}
+
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    // A restarted job must get its port back while old connections linger. On Windows this option
+    // would instead let two servers share the port.
+    socket.set_reuse_address(cfg!(unix))?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    // Connections inherit this, and so end some time after their host has vanished.
+    socket.set_keepalive(true)?;
+    socket.bind(&address.into())?;
+    // All ranks connect at once, and one that finds the queue full loses a second.
+    socket.listen(u16::MAX.into())?;
+    socket.set_nonblocking(true)?;
+    Ok(TcpListener::from_std(socket.into()))
+}
+
+impl Drop for StoreServer {
+    fn drop(&mut self) {
+        let Some(thread) = self.thread.take() else {
+            return;
+        };
+        if self.process != std::process::id() {
+            // A forked child has no such thread, and its wake-up would stop the parent's.
+            std::mem::forget(thread);
+        } else if self.stop.wake().is_ok() {
+            // If the loop failed, its clients have learnt so from their closed connections.
+            let _ = thread.join();
+        }
+    }
+}
+
+impl fmt::Debug for StoreServer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StoreServer")
+            .field("address", &self.address)
+            .finish_non_exhaustive()
+    }
+}
+
+fn invalid(message: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::InvalidArgument, message)
+}

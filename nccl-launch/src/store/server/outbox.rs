@@ -1,0 +1,130 @@
+//! The replies that a client has yet to take.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::sync::Arc;
+
+use mio::net::TcpStream;
+use socket2::SockRef;
+
+use super::table::Value;
+
+/// Values up to this size are copied, and larger ones shared.
+const MAX_COPIED: usize = 256;
+
+/// Keeps a client that hangs up from raising SIGPIPE in a host process that does not ignore it.
+#[cfg(target_os = "linux")]
+const NO_SIGNAL: i32 = libc::MSG_NOSIGNAL;
+#[cfg(not(target_os = "linux"))]
+const NO_SIGNAL: i32 = 0;
+
+enum Chunk {
+    Owned(Vec<u8>),
+    Shared(Arc<Value>),
+}
+
+impl Chunk {
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Owned(bytes) => bytes,
+            Self::Shared(value) => &value.bytes,
+        }
+    }
+
+    fn cost(&self) -> usize {
+        size_of::<Self>()
+            + if let Self::Owned(bytes) = self {
+                bytes.len()
+            } else {
+                0
+            }
+    }
+}
+
+#[derive(Default)]
+pub struct Outbox {
+    chunks: VecDeque<Chunk>,
+    /// How much of the first chunk is sent.
+    sent: usize,
+    len: usize,
+    cost: usize,
+}
+
+impl Outbox {
+    /// The bytes still to send.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The memory that it takes, without the values that it shares.
+    pub fn cost(&self) -> usize {
+        self.cost
+    }
+
+    pub fn put(&mut self, bytes: &[u8]) {
+        match self.chunks.back_mut() {
+            Some(Chunk::Owned(last)) if last.len() < 16 << 10 => {
+                last.extend_from_slice(bytes);
+                self.len += bytes.len();
+                self.cost += bytes.len();
+            }
+            _ if bytes.is_empty() => {}
+            _ => self.push(Chunk::Owned(bytes.to_vec())),
+        }
+    }
+
+    pub fn put_count(&mut self, count: usize) {
+        self.put(&(count as u64).to_le_bytes());
+    }
+
+    pub fn put_blob(&mut self, bytes: &[u8]) {
+        self.put_count(bytes.len());
+        self.put(bytes);
+    }
+
+    /// A value as a blob; a missing one is empty.
+    pub fn put_value(&mut self, value: Option<&Arc<Value>>) {
+        match value {
+            Some(value) if value.bytes.len() > MAX_COPIED => {
+                self.put_count(value.bytes.len());
+                self.push(Chunk::Shared(value.clone()));
+            }
+            _ => self.put_blob(value.map_or(&[], |value| &value.bytes)),
+        }
+    }
+
+    /// Sends what one write takes.
+    pub fn send(&mut self, socket: &TcpStream) -> io::Result<()> {
+        let mut slices = [IoSlice::new(&[]); 64];
+        let count = slices.len().min(self.chunks.len());
+        for (index, chunk) in self.chunks.iter().take(count).enumerate() {
+            slices[index] = IoSlice::new(&chunk.bytes()[if index == 0 { self.sent } else { 0 }..]);
+        }
+        let written = socket.try_io(|| {
+            SockRef::from(socket).send_vectored_with_flags(&slices[..count], NO_SIGNAL)
+        })?;
+        self.len -= written;
+        self.sent += written;
+        while let Some(chunk) = self
+            .chunks
+            .pop_front_if(|chunk| chunk.bytes().len() <= self.sent)
+        {
+            self.sent -= chunk.bytes().len();
+            self.cost -= chunk.cost();
+        }
+        if self.chunks.is_empty() {
+            self.chunks = VecDeque::new();
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, chunk: Chunk) {
+        self.len += chunk.bytes().len();
+        self.cost += chunk.cost();
+        self.chunks.push_back(chunk);
+    }
+}
