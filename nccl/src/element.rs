@@ -102,7 +102,7 @@ macro_rules! fp8 {
         $(#[$doc])*
         ///
         /// It only carries bits, and compares by them. Any NCCL can move it; reducing it needs
-        /// NCCL 2.24 and compute capability 9.0.
+        /// NCCL 2.24 and compute capability 9.0, and `PreMulSum` also a second rank.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
         #[repr(transparent)]
         pub struct $name(u8);

@@ -13,7 +13,7 @@ use super::{Call, agreement};
 use crate::backoff::{poll, poll_for};
 use crate::comm::{Core, Turn};
 use crate::native::{NcclFailure, nccl};
-use crate::{Error, Event, Result, Stream};
+use crate::{Error, ErrorKind, Event, ReductionKind, Result, Stream};
 
 struct Batch<'a, 'b> {
     calls: &'b [Call<'a>],
@@ -274,6 +274,11 @@ impl Call<'_> {
         let (version, signature) = (self.core.libs().version, &self.signature);
         if signature.data_type.is_fp8() && signature.reduction.is_some() {
             version.require(24, "FP8 reductions")?;
+            // NCCL's own refusal would ruin a non-blocking communicator, or the rest of a group.
+            if self.core.size == 1 && signature.reduction == Some(ReductionKind::PreMulSum) {
+                let message = "NCCL has no PreMulSum of FP8 for a communicator of one rank";
+                return Err(Error::new(ErrorKind::Unsupported, message));
+            }
         }
         let Some(config) = self.config else {
             return Ok(());
