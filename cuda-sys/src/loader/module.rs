@@ -52,8 +52,10 @@ impl Module {
     /// As for [`Self::at`].
     pub(crate) unsafe fn by_name(name: &Path, anchor: &CStr) -> Result<Self, String> {
         // An empty entry, as `LD_LIBRARY_PATH=$LD_LIBRARY_PATH:/opt/lib` often leaves, means the
-        // working directory. Other systems look there unasked.
+        // working directory. Other systems look there unasked. glibc also splits at semicolons.
         let list = env::var_os("LD_LIBRARY_PATH").filter(|list| !list.is_empty());
+        let unified = list.as_ref().and_then(|list| list.to_str());
+        let list = unified.map(|text| text.replace(';', ":").into()).or(list);
         let folders = list.iter().flat_map(env::split_paths);
         let implied = (!cfg!(target_os = "linux")).then(PathBuf::new);
         let files: Vec<_> = folders
