@@ -1,0 +1,190 @@
+//! The keeper's main thread, which owns the ranks and never waits on the network.
+
+use std::io::{self, PipeReader, Read};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::sys::signal::{SigSet, Signal, Signal::*};
+
+use super::cluster::{self, News, Note, Round};
+use super::failure::{Exit, Failure};
+use super::ranks::{FileLimit, Ranks};
+use super::{Args, orphans};
+use crate::say;
+
+const TICK: Duration = Duration::from_millis(20);
+/// How long a keeper that must go at once still has, to tell the other nodes why.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+
+enum Event {
+    /// One that the process in front received. SIGKILL stands for its death.
+    Signal(Signal),
+    ChildEnded,
+    Cluster(News),
+}
+
+struct Keeper {
+    args: Args,
+    host: String,
+    files: FileLimit,
+    events: Receiver<Event>,
+    notes: Sender<Note>,
+    /// Set by a signal to stop, and by anything else that rules out a restart.
+    halt: Option<Failure>,
+    /// Whether to wait no longer for ranks, output or other nodes.
+    hurried: bool,
+}
+
+/// Runs every attempt, and returns the exit code.
+pub fn keep(args: Args, signals: PipeReader) -> Result<u8> {
+    let local_size = args.nproc_per_node.count()?;
+    let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+    let files = FileLimit::raise()?;
+    let (sender, events) = mpsc::channel();
+    let (notes, inbox) = mpsc::channel();
+    let (from_front, from_kernel) = (sender.clone(), sender.clone());
+    thread::Builder::new().spawn(move || read_signals(signals, &from_front))?;
+    thread::Builder::new().spawn(move || {
+        while SigSet::from(SIGCHLD).wait().is_ok() && from_kernel.send(Event::ChildEnded).is_ok() {}
+    })?;
+    let node = cluster::Node::new(&args, local_size, &host)?;
+    thread::Builder::new()
+        .spawn(move || node.run(&inbox, &|news| drop(sender.send(Event::Cluster(news)))))?;
+
+    let failure = Keeper {
+        args,
+        host,
+        files,
+        events,
+        notes,
+        halt: None,
+        hurried: false,
+    }
+    .run();
+    Ok(failure.map_or(0, |failure| {
+        say(&failure.message);
+        failure.code
+    }))
+}
+
+fn read_signals(mut pipe: PipeReader, events: &Sender<Event>) {
+    let mut number = [0];
+    while pipe.read_exact(&mut number).is_ok() {
+        if let Ok(signal) = Signal::try_from(i32::from(number[0])) {
+            let _ = events.send(Event::Signal(signal));
+        }
+    }
+    let _ = events.send(Event::Signal(SIGKILL));
+    // The main thread may be stuck writing to a pipe that nobody reads any more.
+    thread::sleep(2 * LAST_WORDS);
+    orphans::kill_all_but(&[]);
+    std::process::exit(1);
+}
+
+impl Keeper {
+    fn run(mut self) -> Option<Failure> {
+        // Whether the other nodes are yet to acknowledge this node's halt.
+        let mut reporting = false;
+        loop {
+            let patience = if self.hurried {
+                LAST_WORDS
+            } else {
+                Duration::MAX
+            };
+            let Ok(event) = self.events.recv_timeout(patience) else {
+                return self.halt;
+            };
+            match event {
+                Event::Cluster(News::Start(round)) => {
+                    if let Some(lost) = self.attempt(&round) {
+                        return self.halt.or(Some(lost));
+                    }
+                    reporting = self.halt.is_some();
+                }
+                Event::Cluster(News::Restart(failure, count)) => {
+                    let most = self.args.max_restarts;
+                    say(format_args!(
+                        "{}; restart {count} of {most}",
+                        failure.message
+                    ));
+                }
+                Event::Cluster(News::Over(failure)) => return self.halt.or(failure),
+                Event::Signal(signal) => {
+                    self.obey(signal, &mut Ranks::new(Duration::ZERO));
+                    if self.halt.is_some() && !reporting {
+                        return self.halt;
+                    }
+                }
+                Event::Cluster(News::Alarm) | Event::ChildEnded => {}
+            }
+        }
+    }
+
+    /// Runs the ranks until nothing is left of them. Returns a failure if the job ended meanwhile.
+    fn attempt(&mut self, round: &Round) -> Option<Failure> {
+        let mut ranks = Ranks::new(self.args.shutdown_timeout);
+        if let Err(error) = ranks.start(&self.args, round, self.files) {
+            let code = if error.kind() == io::ErrorKind::NotFound {
+                127
+            } else {
+                126
+            };
+            let (program, host) = (&self.args.command[0], &self.host);
+            self.halt = Some(Failure::of_node(
+                code,
+                format!("cannot run {program:?} on {host}: {error}"),
+            ));
+            ranks.stop(SIGTERM);
+        }
+        let (mut lost, mut alarmed, mut swept) = (None, false, false);
+        loop {
+            ranks.advance();
+            if !alarmed && (ranks.failed() || self.halt.is_some()) {
+                alarmed = self.notes.send(Note::Alarm).is_ok();
+            }
+            if ranks.are_gone() && !swept {
+                orphans::kill_all_but(&[]);
+                swept = true;
+            }
+            if swept && (self.hurried || ranks.output_is_copied()) {
+                let _ = self.notes.send(Note::Ended(ranks.ends, self.halt.clone()));
+                return lost;
+            }
+            match self.events.recv_timeout(TICK) {
+                Ok(Event::Signal(signal)) => self.obey(signal, &mut ranks),
+                Ok(Event::Cluster(news)) => {
+                    ranks.stop_soon();
+                    if let News::Over(failure) = news {
+                        lost = failure;
+                    }
+                }
+                Ok(Event::ChildEnded) | Err(_) => {}
+            }
+        }
+    }
+
+    fn obey(&mut self, signal: Signal, ranks: &mut Ranks) {
+        match signal {
+            SIGUSR1 | SIGUSR2 | SIGCONT => return ranks.signal(signal),
+            // A rank could catch SIGTSTP and run on, with no terminal to bring it back.
+            SIGTSTP => return ranks.signal(SIGSTOP),
+            _ if signal == SIGKILL || (signal == SIGINT && self.halt.is_some()) => {
+                self.hurried = true;
+                ranks.kill();
+            }
+            _ => ranks.stop(signal),
+        }
+        let what = if signal == SIGKILL {
+            "was killed".into()
+        } else {
+            format!("received {signal}")
+        };
+        let message = format!("node {} ({}) {what}", self.args.node_rank, self.host);
+        self.halt.get_or_insert(Failure::of_node(
+            Exit::Signal(signal as i32).code(),
+            message,
+        ));
+    }
+}

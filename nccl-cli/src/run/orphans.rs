@@ -1,0 +1,70 @@
+//! Finding and ending every descendant, also one that has left its process group.
+//!
+//! Linux hands orphans to the nearest ancestor that asks for them. Elsewhere they are out of reach.
+
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::{Duration, Instant};
+
+use nix::libc;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::failure::Exit;
+
+/// How long to wait after SIGKILL. A process that is stuck in a driver may never go.
+pub const KILL_WAIT: Duration = Duration::from_secs(30);
+
+/// Makes this process the parent of its descendants' orphans.
+pub fn adopt() -> nix::Result<()> {
+    #[cfg(target_os = "linux")]
+    nix::sys::prctl::set_child_subreaper(true)?;
+    Ok(())
+}
+
+pub fn children() -> Vec<Pid> {
+    let own = std::process::id().to_string();
+    let child = |entry: fs::DirEntry| {
+        let pid = entry.file_name().to_str()?.parse().ok()?;
+        // "PID (NAME) STATE PARENT ...", where the name may hold anything.
+        let stat = fs::read(entry.path().join("stat")).ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        (stat.rsplit_once(')')?.1.split_whitespace().nth(1)? == own).then(|| Pid::from_raw(pid))
+    };
+    fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(child)
+        .collect()
+}
+
+/// The children that have ended. This is not `nix`'s call, which fails on a real-time signal.
+pub fn reap() -> impl Iterator<Item = (Pid, Exit)> {
+    std::iter::from_fn(|| {
+        let mut status = 0;
+        // SAFETY: `status` is writable.
+        let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
+        (pid > 0).then(|| (Pid::from_raw(pid), ExitStatus::from_raw(status).into()))
+    })
+}
+
+/// Kills the children, then their children as they are adopted, until none is left.
+pub fn kill_all_but(spared: &[Pid]) {
+    let start = Instant::now();
+    while start.elapsed() < KILL_WAIT {
+        let doomed = children()
+            .into_iter()
+            .filter(|child| !spared.contains(child));
+        if doomed
+            .filter(|&child| kill(child, Signal::SIGKILL).is_ok())
+            .count()
+            == 0
+        {
+            return;
+        }
+        std::thread::sleep(Duration::from_millis(5));
+        reap().for_each(drop);
+    }
+}

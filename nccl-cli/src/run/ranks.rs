@@ -1,0 +1,241 @@
+//! This node's ranks in one attempt: starting them, and stopping them in stages.
+
+use std::io::{self, Read, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::Mutex;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use nix::sys::resource::{Resource, getrlimit, rlim_t, setrlimit};
+use nix::sys::signal::{SigSet, Signal, killpg};
+use nix::unistd::Pid;
+
+use super::cluster::Round;
+use super::failure::{End, Exit};
+use super::{Args, orphans, output};
+
+/// How long the others have to notice a failure, say so and exit by themselves.
+const SETTLE: Duration = Duration::from_secs(2);
+
+/// Held for each write, as the two streams are often one pipe or file.
+static OUTPUT: Mutex<()> = Mutex::new(());
+
+/// Each stage but the first lasts until its time is up.
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Running,
+    Settling(Instant),
+    Signalled(Instant),
+    Killed(Instant),
+}
+
+struct Rank {
+    rank: usize,
+    /// Also the id of its process group.
+    pid: Pid,
+    running: bool,
+}
+
+pub struct Ranks {
+    /// Those whose process group still has a member.
+    alive: Vec<Rank>,
+    stage: Stage,
+    grace: Duration,
+    copiers: Vec<JoinHandle<()>>,
+    /// In the order of exit.
+    pub ends: Vec<End>,
+}
+
+/// The limit on open files that the user set. The keeper needs three or more for each rank.
+#[derive(Clone, Copy)]
+pub struct FileLimit(rlim_t, rlim_t);
+
+impl FileLimit {
+    pub fn raise() -> nix::Result<Self> {
+        let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        // macOS may refuse its own hard limit; the soft one is enough for a small job.
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+        Ok(Self(soft, hard))
+    }
+}
+
+impl Ranks {
+    pub fn new(grace: Duration) -> Self {
+        let stage = Stage::Running;
+        Self {
+            alive: Vec::new(),
+            stage,
+            grace,
+            copiers: Vec::new(),
+            ends: Vec::new(),
+        }
+    }
+
+    /// Must run on the main thread, as a rank is killed when the thread that started it ends.
+    pub fn start(&mut self, args: &Args, round: &Round, files: FileLimit) -> io::Result<()> {
+        for local_rank in 0..round.local_size {
+            let rank = round.first_rank + local_rank;
+            let mut child = command(args, round, local_rank, files).spawn()?;
+            self.alive.push(Rank {
+                rank,
+                pid: Pid::from_raw(child.id() as i32),
+                running: true,
+            });
+            if let Some((stdout, stderr)) = child.stdout.take().zip(child.stderr.take()) {
+                self.copy(rank, stdout, io::stdout())?;
+                self.copy(rank, stderr, io::stderr())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn copy(
+        &mut self,
+        rank: usize,
+        from: impl Read + Send + 'static,
+        to: impl Write + Send + 'static,
+    ) -> io::Result<()> {
+        // A failed write closes the rank's pipe, so the rank learns of it as it would without us.
+        let copy = move || drop(output::copy(from, Exclusive(to), &format!("[{rank}] ")));
+        self.copiers.push(
+            std::thread::Builder::new()
+                .stack_size(128 << 10)
+                .spawn(copy)?,
+        );
+        Ok(())
+    }
+
+    /// Collects the ranks that have ended, and takes the next step if its time has come.
+    pub fn advance(&mut self) {
+        let told_to_stop = matches!(self.stage, Stage::Signalled(_) | Stage::Killed(_));
+        for (pid, exit) in orphans::reap() {
+            if let Some(rank) = self.alive.iter_mut().find(|rank| rank.pid == pid) {
+                rank.running = false;
+                self.ends.push(End {
+                    rank: rank.rank,
+                    pid: pid.as_raw(),
+                    exit,
+                    told_to_stop,
+                });
+            }
+        }
+        // A shell may exit before the program that it started, which deserves its time too.
+        let killed = matches!(self.stage, Stage::Killed(_));
+        self.alive
+            .retain(|rank| rank.running || (!killed && killpg(rank.pid, None).is_ok()));
+        if self.failed() || self.alive.iter().all(|rank| !rank.running) {
+            self.stop_soon();
+        }
+        match self.stage {
+            Stage::Settling(end) if Instant::now() >= end => self.stop(Signal::SIGTERM),
+            Stage::Signalled(end) if Instant::now() >= end => self.kill(),
+            Stage::Killed(end) if Instant::now() >= end => self.alive.clear(),
+            _ => {}
+        }
+    }
+
+    pub fn failed(&self) -> bool {
+        self.ends.iter().any(|end| end.exit != Exit::Code(0))
+    }
+
+    pub fn are_gone(&self) -> bool {
+        self.alive.is_empty()
+    }
+
+    pub fn output_is_copied(&self) -> bool {
+        self.copiers.iter().all(JoinHandle::is_finished)
+    }
+
+    pub fn stop_soon(&mut self) {
+        if self.stage == Stage::Running {
+            self.stage = Stage::Settling(Instant::now() + SETTLE);
+        }
+    }
+
+    /// Sends `signal` now, and SIGKILL after the grace period.
+    pub fn stop(&mut self, signal: Signal) {
+        self.signal(signal);
+        // A suspended rank would not act on it.
+        self.signal(Signal::SIGCONT);
+        if matches!(self.stage, Stage::Running | Stage::Settling(_)) {
+            self.stage = Stage::Signalled(Instant::now() + self.grace);
+        }
+    }
+
+    pub fn kill(&mut self) {
+        self.signal(Signal::SIGKILL);
+        self.stage = Stage::Killed(Instant::now() + orphans::KILL_WAIT);
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        for rank in &self.alive {
+            // This fails only if the group has just ended.
+            let _ = killpg(rank.pid, signal);
+        }
+    }
+}
+
+struct Exclusive<W>(W);
+
+impl<W: Write> Write for Exclusive<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let _turn = OUTPUT.lock();
+        self.0.write_all(bytes)?;
+        self.0.flush().map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn command(args: &Args, round: &Round, local_rank: usize, files: FileLimit) -> Command {
+    let rank = round.first_rank + local_rank;
+    let mut command = Command::new(&args.command[0]);
+    command.args(&args.command[1..]).process_group(0);
+    for (name, number) in [
+        ("RANK", rank),
+        ("WORLD_SIZE", round.size),
+        ("LOCAL_RANK", local_rank),
+        ("LOCAL_WORLD_SIZE", round.local_size),
+        ("GROUP_RANK", args.node_rank),
+        ("GROUP_WORLD_SIZE", args.nnodes),
+        ("MASTER_PORT", round.port.into()),
+        ("TORCHELASTIC_RESTART_COUNT", round.restarts),
+        ("TORCHELASTIC_MAX_RESTARTS", args.max_restarts),
+    ] {
+        command.env(name, number.to_string());
+    }
+    command
+        .env("MASTER_ADDR", &round.address)
+        .env("TORCHELASTIC_RUN_ID", &round.id);
+    command.env("TORCHELASTIC_USE_AGENT_STORE", "True");
+    match &round.secret {
+        Some(secret) => command.env("NCCL_RS_SECRET", secret),
+        None => command.env_remove("NCCL_RS_SECRET"),
+    };
+    if rank != 0 {
+        command.stdin(Stdio::null());
+    }
+    if !args.no_tags {
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        if std::env::var_os("PYTHONUNBUFFERED").is_none() {
+            command.env("PYTHONUNBUFFERED", "1");
+        }
+    }
+    let keeper = Pid::this();
+    let prepare = move || {
+        // For when both of the launcher's processes are killed at once.
+        #[cfg(target_os = "linux")]
+        nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+        if Pid::parent() != keeper {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
+        setrlimit(Resource::RLIMIT_NOFILE, files.0, files.1)?;
+        Ok(SigSet::empty().thread_set_mask()?)
+    };
+    // SAFETY: the closure makes plain system calls only; it neither allocates nor locks.
+    unsafe { command.pre_exec(prepare) };
+    command
+}

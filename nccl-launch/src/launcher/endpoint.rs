@@ -1,0 +1,208 @@
+//! From the name that all ranks are given to the one address that the store listens on.
+
+use std::fmt::{self, Display};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::time::{Duration, Instant};
+
+use nccl::{Error, ErrorKind, Result};
+
+use super::interface::Preference;
+use super::{Env, invalid};
+use crate::store::{Store, StoreOptions, StoreServer};
+
+/// Where a job's store is, as `MASTER_ADDR` and `MASTER_PORT` say it. A launcher of your own can
+/// use this to host a store where its ranks will look for it.
+///
+/// ```
+/// use nccl_launch::{Endpoint, StoreOptions};
+///
+/// let options = StoreOptions::default();
+/// let (server, store) = Endpoint::new("localhost", 0)?.serve(&options)?;
+/// store.set("greeting", b"hello")?;
+///
+/// let elsewhere = Endpoint::new("localhost", server.local_addr().port())?.connect(&options)?;
+/// assert_eq!(elsewhere.get("greeting")?, b"hello");
+/// # Ok::<(), nccl::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Endpoint {
+    host: String,
+    port: u16,
+    /// Where the name came from, for errors. May be empty.
+    origin: &'static str,
+    /// This node's name, if there may be ranks on other nodes.
+    own_name: Option<String>,
+    interface: Preference,
+}
+
+impl Endpoint {
+    /// `host` is a name or an IP address, which may be in brackets. Anything else is an
+    /// `InvalidArgument`. Nothing is looked up yet.
+    pub fn new(host: &str, port: u16) -> Result<Self> {
+        let env = Env::of_process();
+        Ok(Self::at(given_host(host)?, port, "", Some(&env.host), &env))
+    }
+
+    pub(super) fn at(
+        host: String,
+        port: u16,
+        origin: &'static str,
+        own_name: Option<&str>,
+        env: &Env,
+    ) -> Self {
+        let own_name = own_name.map(str::to_owned);
+        Self {
+            host,
+            port,
+            origin,
+            own_name,
+            interface: Preference::of(env),
+        }
+    }
+
+    /// The name or address, without brackets.
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
+    /// The port, as it was given.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// Hosts the store on one address, and connects to it. Port 0 picks a free port.
+    ///
+    /// The address is the first of the host's that belongs to this machine. If none does, as with
+    /// a Kubernetes service, it is this machine's own address on the network; never all of them,
+    /// unless the host is `0.0.0.0` or `::`.
+    ///
+    /// Fails if the port is in use, and with `Timeout` if the name does not resolve in time.
+    pub fn serve(&self, options: &StoreOptions) -> Result<(StoreServer, Store)> {
+        let named = self.resolve(options.time_limit())?;
+        let ip = match self
+            .instead_of_loopback()
+            .or_else(|| named.into_iter().find(is_local))
+        {
+            Some(ip) => ip,
+            None => {
+                let own = self
+                    .own_name
+                    .iter()
+                    .flat_map(|name| lookup(name).unwrap_or_default());
+                let own = own.into_iter().find(|ip| !ip.is_loopback() && is_local(ip));
+                let ip = own.map_or_else(|| self.interface.address(), Ok)?;
+                tracing::warn!("{self} is not on this host, so the store listens on {ip}");
+                ip
+            }
+        };
+        serve_at(SocketAddr::new(ip, self.port), options).map_err(|error| self.explain(error))
+    }
+
+    /// Connects to the store, as [`Store::connect`] does, waiting for it to appear.
+    pub fn connect(&self, options: &StoreOptions) -> Result<Store> {
+        let ip = self
+            .instead_of_loopback()
+            .or_else(|| self.host.parse().ok());
+        let host = ip.map_or_else(|| self.host.clone(), |ip| reachable(ip).to_string());
+        Store::connect(&host, self.port, options).map_err(|error| self.explain(error))
+    }
+
+    /// A pod's name may appear in DNS some time after the pod has started.
+    fn resolve(&self, limit: Duration) -> Result<Vec<IpAddr>> {
+        let start = Instant::now();
+        loop {
+            match lookup(&self.host) {
+                Ok(addresses) => return Ok(addresses),
+                Err(error) if start.elapsed() >= limit => {
+                    let message = format!("{} did not resolve in {limit:?}: {error}", self.host);
+                    return Err(self.explain(Error::new(ErrorKind::Timeout, message)));
+                }
+                Err(_) => std::thread::sleep(limit.min(Duration::from_millis(250))),
+            }
+        }
+    }
+
+    /// Debian maps a host's own name to 127.0.1.1, though to other nodes it means the host's
+    /// address on the network. The server and its clients on this host all correct for that.
+    fn instead_of_loopback(&self) -> Option<IpAddr> {
+        let label = |name: &str| name.split('.').next().map(str::to_ascii_lowercase);
+        let own = label(self.own_name.as_deref()?)?;
+        let is_own = own != "localhost" && label(&self.host) == Some(own);
+        if !is_own || !lookup(&self.host).ok()?.iter().all(IpAddr::is_loopback) {
+            return None;
+        }
+        self.interface.address().ok().filter(|ip| !ip.is_loopback())
+    }
+
+    fn explain(&self, error: Error) -> Error {
+        match self.origin {
+            "" => error,
+            origin => Error::new(error.kind(), format!("{error} ({} is {origin})", self.host)),
+        }
+    }
+}
+
+/// `host:port`
+impl Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.host.contains(':') {
+            true => write!(f, "[{}]:{}", self.host, self.port),
+            false => write!(f, "{}:{}", self.host, self.port),
+        }
+    }
+}
+
+pub(super) fn serve_at(
+    address: SocketAddr,
+    options: &StoreOptions,
+) -> Result<(StoreServer, Store)> {
+    let server = StoreServer::bind(address, options)?;
+    let host = reachable(address.ip()).to_string();
+    let store = Store::connect(&host, server.local_addr().port(), options)?;
+    Ok((server, store))
+}
+
+fn lookup(host: &str) -> std::io::Result<Vec<IpAddr>> {
+    Ok((host, 0)
+        .to_socket_addrs()?
+        .map(|address| address.ip())
+        .collect())
+}
+
+fn is_local(ip: &IpAddr) -> bool {
+    UdpSocket::bind((*ip, 0)).is_ok()
+}
+
+/// Not every system lets a client connect to the wildcard address.
+fn reachable(ip: IpAddr) -> IpAddr {
+    match ip {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+        _ => ip,
+    }
+}
+
+pub(super) fn given_host(text: &str) -> Result<String> {
+    parse_host(text).map_err(|what| invalid(format!("the address {text:?} is {what}")))
+}
+
+/// The host without spaces and brackets. The error goes on from "is".
+pub(super) fn parse_host(text: &str) -> Result<String, &'static str> {
+    let text = text.trim();
+    let bare = text
+        .strip_prefix('[')
+        .and_then(|text| text.strip_suffix(']'))
+        .unwrap_or(text);
+    let in_name = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    let is_name = (1..=253).contains(&text.len()) && text.chars().all(in_name);
+    if is_name || bare.parse::<IpAddr>().is_ok() {
+        Ok(bare.to_owned())
+    } else if text
+        .rsplit_once(':')
+        .is_some_and(|(_, port)| port.parse::<u16>().is_ok())
+    {
+        Err("more than a host: give the port separately")
+    } else {
+        Err("neither a host name nor an IP address")
+    }
+}

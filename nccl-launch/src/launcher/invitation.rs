@@ -1,0 +1,100 @@
+//! What rank 0 sends the others through a private channel: where its store is, and the secret.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use nccl::{Error, ErrorKind, Result};
+
+use super::endpoint::serve_at;
+use super::meet::Meeting;
+use super::{Channel, Placement, Scope, folder, pmi, pmix, unavailable};
+use crate::store::{Store, StoreOptions};
+
+/// The key in PMI and PMIx.
+pub(super) const KEY: &str = "nccl-rs.invitation";
+/// An invitation is `VERSION,ADDRESS,SECRET`. PMI-1 has no way to quote a space or `=`.
+const VERSION: &str = "1";
+/// In place of the address, so that the others need not wait for their deadline.
+const FAILED: &str = "failed";
+
+pub(super) fn meet(
+    placement: &Placement,
+    channel: &Channel,
+    scope: &Scope,
+    options: &StoreOptions,
+) -> Result<Meeting> {
+    let limit = options.time_limit();
+    if placement.rank != 0 {
+        let text = match channel {
+            Channel::Folder(parent) => folder::read(parent, placement, limit)?,
+            Channel::Pmi(fd) => pmi::broadcast(*fd, None, limit)?,
+            Channel::Pmix(library) => pmix::broadcast(library, None, limit)?,
+        };
+        return accept(&text, options);
+    }
+    let hosted = host(scope, options);
+    let text = hosted
+        .as_ref()
+        .map_or_else(|_| format!("{VERSION},{FAILED},"), |(_, text)| text.clone());
+    let sent = send(placement, channel, &text, limit);
+    let (mut meeting, _) = hosted?;
+    meeting.notice = sent?;
+    Ok(meeting)
+}
+
+fn send(
+    placement: &Placement,
+    channel: &Channel,
+    text: &str,
+    limit: Duration,
+) -> Result<Option<folder::Notice>> {
+    match channel {
+        Channel::Folder(parent) => folder::post(parent, placement, text).map(Some),
+        Channel::Pmi(fd) => pmi::broadcast(*fd, Some(text), limit).map(|_| None),
+        Channel::Pmix(library) => pmix::broadcast(library, Some(text), limit).map(|_| None),
+    }
+}
+
+fn host(scope: &Scope, options: &StoreOptions) -> Result<(Meeting, String)> {
+    let ip = match scope {
+        Scope::Loopback => Ipv4Addr::LOCALHOST.into(),
+        Scope::Network(interface) => interface.address()?,
+    };
+    // The user's own secret stays off the channel, which a launcher need not encrypt.
+    let secret = if options.has_secret() {
+        String::new()
+    } else {
+        super::meet::fresh_secret()?
+    };
+    let options = with_secret(options, &secret);
+    let (server, store) = serve_at(SocketAddr::new(ip, 0), &options)?;
+    let text = format!("{VERSION},{},{secret}", server.local_addr());
+    Ok((Meeting::at_rank_0(store, Some(server), options), text))
+}
+
+fn accept(text: &str, options: &StoreOptions) -> Result<Meeting> {
+    // The text is never quoted, as it holds the secret.
+    let unreadable =
+        || unavailable("rank 0's invitation is unreadable: is it another version of nccl-launch?");
+    let (address, secret) = match text.split(',').collect::<Vec<_>>()[..] {
+        [VERSION, FAILED, _] => {
+            let message = "rank 0 could not host the job's store; its own error says why";
+            return Err(Error::new(ErrorKind::Remote, message));
+        }
+        [VERSION, address, secret] => (
+            address.parse::<SocketAddr>().map_err(|_| unreadable())?,
+            secret,
+        ),
+        _ => return Err(unreadable()),
+    };
+    let options = with_secret(options, secret);
+    let store = Store::connect(&address.ip().to_string(), address.port(), &options)?;
+    Ok(Meeting::at_rank_0(store, None, options))
+}
+
+fn with_secret(options: &StoreOptions, secret: &str) -> StoreOptions {
+    match secret {
+        "" => options.clone(),
+        secret => options.clone().secret(Some(secret)),
+    }
+}

@@ -1,0 +1,82 @@
+//! What `srun` gives a task.
+
+use nccl::Result;
+
+use super::discover::{MAX_SIZE, Names, Seat};
+use super::{Env, hostlist, invalid};
+
+pub(super) const NAME: &str = "Slurm";
+
+const NAMES: Names = Names {
+    rank: "SLURM_PROCID",
+    size: "SLURM_STEP_NUM_TASKS",
+    local_rank: "SLURM_LOCALID",
+    local_size: None,
+};
+const NODES: &str = "SLURM_STEP_NODELIST";
+const TASKS: &str = "SLURM_STEP_TASKS_PER_NODE";
+/// Ids from here up belong to the batch script, to `salloc`'s shell and the like.
+const FIRST_SPECIAL_STEP: u64 = 0xffff_fff0;
+
+/// Whether `srun` started this process. A batch script also has `SLURM_PROCID` and `SLURM_NTASKS`,
+/// but it is one process.
+pub(super) fn in_step(env: &Env) -> bool {
+    let step = env
+        .text("SLURM_STEP_ID")
+        .and_then(|step| step.parse::<i64>().ok());
+    let special = step.is_some_and(|step| step as u64 >= FIRST_SPECIAL_STEP);
+    env.has(NAMES.size) && !special
+}
+
+pub(super) fn seat(env: &Env) -> Result<Seat> {
+    let seat = Seat::read(env, NAME, &NAMES)?;
+    let node = env.number("SLURM_NODEID", 0..=MAX_SIZE)?;
+    let local_size = match env.text(TASKS).zip(node) {
+        Some((list, node)) => Some(
+            hostlist::tasks_on_node(&list, node)
+                .filter(|tasks| (1..=seat.size).contains(tasks))
+                .ok_or_else(|| env.wrong(TASKS, format!("no list of tasks with a node {node}")))?,
+        ),
+        None => None,
+    };
+    let ids = env.text("SLURM_JOB_ID").zip(env.text("SLURM_STEP_ID"));
+    let identity = ids
+        .map(|(job, step)| format!("slurm-{job}.{step}"))
+        .unwrap_or_default();
+    Ok(Seat {
+        local_size,
+        identity,
+        ..seat
+    })
+}
+
+/// The step's first node, which has rank 0 in every layout but an arbitrary one.
+pub(super) fn node_of_rank_0(env: &Env, seat: &Seat) -> Result<String> {
+    let advice = "set MASTER_ADDR to the node of rank 0, or use srun --mpi=pmi2";
+    let list = env
+        .text(NODES)
+        .ok_or_else(|| invalid(format!("{}: {advice}", env.describe(NODES))))?;
+    let first = hostlist::expand(&list)
+        .map_err(|why| env.wrong(NODES, format!("not a host list: {why}")))?
+        .swap_remove(0);
+    // Only rank 0 knows where it is, but all ranks know the layout, and so can fail together.
+    if env
+        .text("SLURM_DISTRIBUTION")
+        .is_some_and(|layout| layout.starts_with("arbitrary"))
+    {
+        return Err(env.wrong(
+            "SLURM_DISTRIBUTION",
+            format!("a layout that hides rank 0: {advice}"),
+        ));
+    }
+    if seat.rank == 0
+        && env
+            .number("SLURM_NODEID", 0..=MAX_SIZE)?
+            .is_some_and(|node| node != 0)
+    {
+        return Err(invalid(format!(
+            "rank 0 is not on {first}, the step's first node: {advice}"
+        )));
+    }
+    Ok(first)
+}
