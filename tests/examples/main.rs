@@ -1,0 +1,201 @@
+//! Runs every example on the emulator, as a user would.
+//!
+//! `cargo test` builds the examples, but not when it is given `--test examples`: run
+//! `cargo build --examples` before that.
+
+// For its own tests, which hand it a wrong result and too few devices.
+#[path = "../../examples/ring_allreduce.rs"]
+#[expect(dead_code, reason = "its `main` is not this program's")]
+mod ring_allreduce;
+
+use std::env;
+use std::time::Duration;
+
+use assert_cmd::Command;
+
+struct Run {
+    status: Option<i32>,
+    lines: Vec<String>,
+    errors: String,
+}
+
+fn run_on(runtime: &str, example: &str, args: &[&str]) -> Run {
+    let tests = env::current_exe().unwrap();
+    let program = tests
+        .ancestors()
+        .nth(2)
+        .unwrap()
+        .join("examples")
+        .join(example);
+    let program = program.with_extension(env::consts::EXE_EXTENSION);
+    assert!(
+        program.exists(),
+        "{program:?} is missing: run `cargo build --examples`"
+    );
+    let mut command = Command::new(program);
+    command
+        .args(args)
+        .env("NCCL_RS_RUNTIME", runtime)
+        .timeout(Duration::from_secs(120));
+    let output = command.output().unwrap();
+    Run {
+        status: output.status.code(),
+        lines: String::from_utf8_lossy(&output.stdout)
+            .lines()
+            .map(Into::into)
+            .collect(),
+        errors: String::from_utf8_lossy(&output.stderr).into(),
+    }
+}
+
+/// Runs an example that must succeed, and returns the lines between its first and its last.
+#[track_caller]
+fn succeeds(example: &str, args: &[&str]) -> Vec<String> {
+    let Run {
+        status,
+        lines,
+        errors,
+    } = run_on("emu", example, args);
+    assert_eq!((status, &*errors), (Some(0), ""), "{args:?}");
+    assert!(lines[0].contains("emulator"), "{lines:?}");
+    assert!(lines[lines.len() - 1].starts_with("ok"), "{lines:?}");
+    lines[1..lines.len() - 1].to_vec()
+}
+
+#[track_caller]
+fn assert_refused(run: Run, cause: &str) {
+    let Run {
+        status,
+        lines,
+        errors,
+    } = run;
+    assert!(matches!(status, Some(1 | 2)), "{status:?}: {errors}");
+    assert!(errors.contains(cause), "{cause:?} is not in {errors:?}");
+    assert!(
+        !lines.iter().any(|line| line.starts_with("ok")),
+        "{lines:?}"
+    );
+}
+
+#[test]
+fn the_ring_reports_time_and_bandwidth_of_both_ways() {
+    let lines = succeeds("ring_allreduce", &[]);
+    assert!(
+        lines[0].starts_with("ranks: 4, elements per rank: 1048576 "),
+        "{lines:?}"
+    );
+    assert!(lines[0].ends_with("the ring adds its chunks on the host"));
+    for (line, name) in lines[1..].iter().zip(["library", "ring"]) {
+        let numbers: Vec<f64> = line
+            .split(' ')
+            .filter_map(|word| word.parse().ok())
+            .collect();
+        assert!(line.starts_with(name) && numbers.len() == 2, "{line}");
+        // Four ranks each send 1.5 times their 4 MiB. Both figures have three decimals.
+        let expected = 1.5 * 4.194304 / numbers[0];
+        assert!(
+            (numbers[1] - expected).abs() < 0.001 + expected / 100.0,
+            "{line}"
+        );
+    }
+    assert_eq!(lines.len(), 3);
+}
+
+#[test]
+fn the_ring_is_right_for_any_rank_count_and_element_count() {
+    for ranks in [1, 2, 3, 7, 64] {
+        let mut counts = vec![0, 1, ranks - 1, ranks, 1009];
+        counts.sort();
+        counts.dedup();
+        for count in counts {
+            let args = ["--ranks", &ranks.to_string(), "--count", &count.to_string()];
+            let lines = succeeds("ring_allreduce", &args);
+            assert!(lines[0].starts_with(&format!("ranks: {ranks}, elements per rank: {count} ")));
+        }
+    }
+}
+
+#[test]
+fn the_ring_is_right_when_the_host_adds_a_chunk_in_pieces() {
+    succeeds("ring_allreduce", &["--ranks", "2", "--count", "2097155"]);
+}
+
+#[test]
+fn counts_are_read_as_people_type_them() {
+    let thousands = ["2000", " 2000\r", "2_000", "2e3", "2E3"].map(|text| (text, 2000));
+    let binary = ["2K", "2k", "2 Ki", "2.0K"].map(|text| (text, 2048));
+    for (text, count) in thousands.into_iter().chain(binary) {
+        let lines = succeeds("ring_allreduce", &["--ranks= 1 ", "--count", text]);
+        assert!(
+            lines[0].contains(&format!(" {count} ")),
+            "{text:?}: {lines:?}"
+        );
+    }
+}
+
+#[test]
+fn bad_flags_are_refused_with_the_cause() {
+    let refused =
+        |args: &[&str], cause| assert_refused(run_on("emu", "ring_allreduce", args), cause);
+    for ranks in ["0", "65", "-1", "two", "2.5", ""] {
+        refused(&["--ranks", ranks], "a whole number from 1 to 64");
+    }
+    for count in [
+        "-1",
+        "many",
+        "1.5",
+        "1,000",
+        "",
+        "nan",
+        "99999999999999999999",
+    ] {
+        refused(&["--count", count], "a whole number below 2^64");
+    }
+    refused(&["--count", "128MiB"], "elements, not bytes");
+    refused(&["--count"], "a value is required");
+    refused(&["--size", "4"], "unexpected argument '--size'");
+}
+
+#[test]
+fn a_count_that_no_device_holds_is_refused() {
+    for count in ["1T", "18446744073709551615"] {
+        assert_refused(
+            run_on("emu", "ring_allreduce", &["--count", count]),
+            "cannot hold",
+        );
+    }
+}
+
+#[test]
+fn an_unknown_runtime_is_refused() {
+    for example in ["ring_allreduce", "thread_per_rank", "process_per_rank"] {
+        assert_refused(run_on("tpu", example, &[]), "NCCL_RS_RUNTIME");
+    }
+}
+
+#[track_caller]
+fn four_ranks_print_the_sum(example: &str) {
+    let mut lines = succeeds(example, &[]);
+    lines.sort();
+    assert_eq!(
+        lines,
+        [0, 1, 2, 3].map(|rank| format!("rank {rank} of 4: the sum is 10"))
+    );
+}
+
+#[test]
+fn a_thread_per_rank_gets_the_sum() {
+    four_ranks_print_the_sum("thread_per_rank");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_process_per_rank_gets_the_sum() {
+    four_ranks_print_the_sum("process_per_rank");
+}
+
+#[test]
+fn a_process_with_a_damaged_id_is_refused() {
+    let run = run_on("emu", "process_per_rank", &["--rank", "1", "--id", "AAAA"]);
+    assert_refused(run, "invalid value 'AAAA' for '--id");
+}
