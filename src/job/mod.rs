@@ -153,7 +153,7 @@ impl<'a> Job<'a> {
             .is_none()
             .then(|| GPUS.lock().unwrap_or_else(PoisonError::into_inner));
         println!(
-            "{} ranks in {} processes on {runtime}",
+            "{runtime}; ranks: {}, processes: {}",
             self.ranks,
             processes.len()
         );

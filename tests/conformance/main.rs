@@ -1,0 +1,115 @@
+//! The conformance suite: every operation against an independent oracle, written per rank.
+//!
+//! `suite.rs` says what a rank does. Each test here runs all of it, on one layout of ranks. The
+//! tests under `any_runtime` use the GPUs where there are any; those under `emulator` never do.
+
+mod arena;
+mod case;
+mod cases;
+mod checker;
+mod format;
+mod ops;
+mod oracle;
+mod suite;
+mod support;
+mod table;
+
+use std::time::Duration;
+
+use nccl::emu::{Machine, Pose};
+use nccl::{Runtime, Version};
+use nccl_workspace::{Job, Layout};
+
+/// Long enough for eight processes that take turns on one GPU.
+const DEADLINE: Duration = Duration::from_secs(600);
+
+/// A module with a test for each rank count, each of which calls `$run` with it.
+macro_rules! for_ranks {
+    ($module:ident: $($test:ident = $ranks:literal),+ => $run:expr) => {
+        mod $module {
+            use super::*;
+            $(#[test]
+            fn $test() {
+                ($run)($ranks)
+            })+
+        }
+    };
+}
+
+mod any_runtime {
+    use super::*;
+
+    fn run(ranks: usize, layout: Layout) {
+        Job::new(ranks)
+            .layout(layout)
+            .deadline(DEADLINE)
+            .run(suite::run);
+    }
+
+    for_ranks!(threads: ranks_2 = 2, ranks_3 = 3, ranks_4 = 4, ranks_8 = 8
+        => |ranks| run(ranks, Layout::Threads));
+
+    #[cfg(target_os = "linux")]
+    for_ranks!(processes: ranks_2 = 2, ranks_3 = 3, ranks_4 = 4, ranks_8 = 8
+        => |ranks| run(ranks, Layout::Processes));
+
+    #[cfg(target_os = "linux")]
+    for_ranks!(mixed: ranks_3 = 3, ranks_4 = 4, ranks_8 = 8 => |ranks| run(ranks, Layout::Mixed));
+
+    #[test]
+    fn one_rank() {
+        run(1, Layout::Threads);
+    }
+
+    /// A rank on each GPU. The emulator gets a count that no other test has.
+    #[test]
+    fn every_device() {
+        run(Runtime::detect(5).unwrap().device_count(), Layout::Threads);
+    }
+}
+
+mod emulator {
+    use super::*;
+
+    /// Mixed has both kinds of peer in one job.
+    const LAYOUT: Layout = if cfg!(target_os = "linux") {
+        Layout::Mixed
+    } else {
+        Layout::Threads
+    };
+
+    fn job(ranks: usize) -> Job<'static> {
+        Job::new(ranks).layout(LAYOUT).deadline(DEADLINE)
+    }
+
+    fn posing(ranks: usize, pose: Pose, minor: u32) {
+        job(ranks)
+            .emulator(move |n| Machine::builder(n).pose(pose).build())
+            .run(|rank| {
+                let release = Version::new(2, minor, 0)..Version::new(2, minor + 1, 0);
+                assert!(release.contains(&rank.runtime().nccl_version()));
+                suite::run(rank)
+            });
+    }
+
+    fn silent(ranks: usize) {
+        job(ranks)
+            .emulator(|n| Machine::builder(n).silent(true).build())
+            .run(suite::run);
+    }
+
+    fn in_progress(ranks: usize) {
+        let delay = Duration::from_micros(200);
+        job(ranks)
+            .emulator(move |n| Machine::builder(n).in_progress(delay).build())
+            .run(suite::run);
+    }
+
+    for_ranks!(as_nccl_2_18: ranks_1 = 1, ranks_2 = 2, ranks_3 = 3, ranks_4 = 4, ranks_8 = 8
+        => |ranks| posing(ranks, Pose::V2_18, 18));
+    for_ranks!(as_nccl_2_27: ranks_1 = 1, ranks_2 = 2, ranks_3 = 3, ranks_4 = 4, ranks_8 = 8
+        => |ranks| posing(ranks, Pose::V2_27, 27));
+    for_ranks!(silent: ranks_1 = 1, ranks_2 = 2, ranks_3 = 3, ranks_4 = 4, ranks_8 = 8 => silent);
+    for_ranks!(in_progress: ranks_1 = 1, ranks_2 = 2, ranks_3 = 3, ranks_4 = 4, ranks_8 = 8
+        => in_progress);
+}
