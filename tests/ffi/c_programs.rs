@@ -56,13 +56,13 @@ fn an_unchanged_c_program_sums_over_all_emulated_devices() {
 
 #[test]
 #[ignore = "needs the wheels of `cargo xtask fetch`"]
-fn a_c_rank_and_a_rust_rank_both_get_the_sum() -> nccl::Result<()> {
+fn a_c_rank_and_a_rust_rank_both_get_the_sum() {
     let ours: Vec<i32> = (0..1001).map(|i| 7 - 3 * i).collect();
     let expected: Vec<i32> = (0..1001).map(|i| i * i - 3 * i + 7).collect();
     for headers in HEADERS {
         let mut program = program("one_rank", headers);
-        let runtime = Runtime::emulated(2)?;
-        let (device, id) = (runtime.device(0)?, runtime.unique_id()?);
+        let runtime = Runtime::emulated(2).unwrap();
+        let (device, id) = (runtime.device(0).unwrap(), runtime.unique_id().unwrap());
         let mut c_rank = program
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -76,11 +76,13 @@ fn a_c_rank_and_a_rust_rank_both_get_the_sum() -> nccl::Result<()> {
             .unwrap();
 
         let config = Config::default().timeout(Duration::from_secs(120));
-        let comm = Communicator::init(&device, &id, 0, 2, &config)?;
-        let mut data = DeviceBuffer::from_slice(&Stream::new(&device)?, &ours)?;
-        comm.all_reduce_in_place(&mut data, ReduceOp::Sum).wait()?;
-        assert_eq!(data.to_vec()?, expected);
-        comm.close()?;
+        let comm = Communicator::init(&device, &id, 0, 2, &config).unwrap();
+        let mut data = DeviceBuffer::from_slice(&Stream::new(&device).unwrap(), &ours).unwrap();
+        comm.all_reduce_in_place(&mut data, ReduceOp::Sum)
+            .wait()
+            .unwrap();
+        assert_eq!(data.to_vec().unwrap(), expected);
+        comm.close().unwrap();
 
         let output = c_rank.wait_with_output().unwrap();
         assert!(
@@ -92,5 +94,4 @@ fn a_c_rank_and_a_rust_rank_both_get_the_sum() -> nccl::Result<()> {
         let theirs: Vec<i32> = printed.lines().map(|line| line.parse().unwrap()).collect();
         assert_eq!(theirs, expected);
     }
-    Ok(())
 }

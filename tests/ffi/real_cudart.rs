@@ -42,10 +42,8 @@ fn versions_and_error_names_work() {
             let api = open(set);
             let mut version = 0;
             // SAFETY: `version` is valid for a write.
-            assert_eq!(
-                unsafe { api.cudaRuntimeGetVersion.unwrap()(&mut version) },
-                cudaSuccess
-            );
+            let code = unsafe { api.cudaRuntimeGetVersion.unwrap()(&mut version) };
+            assert_eq!(code, cudaSuccess);
             assert_eq!(version, expected);
 
             // SAFETY: any code gives a static string.

@@ -22,10 +22,8 @@ fn open(set: Wheels) -> Api {
 fn unique_id(api: &Api) -> ncclUniqueId {
     let mut id = ncclUniqueId::default();
     // SAFETY: `id` is valid for a write.
-    assert_eq!(
-        unsafe { api.ncclGetUniqueId.unwrap()(&mut id) },
-        ncclSuccess
-    );
+    let code = unsafe { api.ncclGetUniqueId.unwrap()(&mut id) };
+    assert_eq!(code, ncclSuccess);
     id
 }
 
@@ -54,10 +52,8 @@ fn versions_ids_and_error_strings_work() {
             let api = open(set);
             let mut version = 0;
             // SAFETY: `version` is valid for a write.
-            assert_eq!(
-                unsafe { api.ncclGetVersion.unwrap()(&mut version) },
-                ncclSuccess
-            );
+            let code = unsafe { api.ncclGetVersion.unwrap()(&mut version) };
+            assert_eq!(code, ncclSuccess);
             assert_eq!(version, expected);
 
             let ids = [unique_id(&api), unique_id(&api), ncclUniqueId::default()];
