@@ -84,6 +84,28 @@ impl Device {
         ))
     }
 
+    /// The address on the PCI bus, such as `0000:3B:00.0`. Unlike the ordinal, it does not depend on
+    /// `CUDA_VISIBLE_DEVICES`.
+    #[doc(alias = "cudaDeviceGetPCIBusId")]
+    pub fn pci_bus_id(&self) -> Result<String> {
+        let context = self.context();
+        context.libs.epoch.check()?;
+        let mut text = [0u8; 32];
+        // SAFETY: the buffer has the length given.
+        unsafe {
+            cuda!(
+                context.libs,
+                cudaDeviceGetPCIBusId(
+                    text.as_mut_ptr().cast(),
+                    text.len() as c_int,
+                    context.ordinal
+                )
+            )
+        }?;
+        let digits = text.into_iter().take_while(|&byte| byte != 0);
+        Ok(digits.map(char::from).collect())
+    }
+
     pub(crate) fn state(&self) -> &DeviceState {
         &self.runtime.0.devices[self.ordinal]
     }

@@ -72,6 +72,7 @@ pub(super) fn init(
                 *comm = tasks[i]
                     .wait(glance)
                     .transpose()
+                    .map_err(|error| config.cause_of(&error, || false).unwrap_or(error))
                     .map_err(|error| error.during(subject(ranks[i].1)))?;
             }
         }
@@ -174,7 +175,11 @@ pub(super) fn derive(
     let started = Instant::now();
     loop {
         if let Some(outcome) = task.wait(GLANCE) {
-            return outcome.map_err(|error| parent.gate.failure().unwrap_or_else(|| refuse(error)));
+            return outcome.map_err(|error| {
+                let deeper = parent.config.cause_of(&error, || parent.gate.is_shut());
+                let failure = parent.gate.failure();
+                failure.unwrap_or_else(|| refuse(deeper.unwrap_or(error)))
+            });
         }
         if started.elapsed() >= config.timeout {
             // The call still holds the parent, and only stopping the parent can end it.

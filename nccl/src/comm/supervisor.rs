@@ -5,11 +5,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use nccl_sys::{ncclRemoteError, ncclSystemError};
+
 use super::Core;
+use crate::backoff::poll_for;
 use crate::{Config, Error, ErrorKind, FlightRecord, OpRecord, Result};
 
 /// How long a timeout waits for [`Supervisor::explain`].
 pub(super) const EXPLAIN_LIMIT: Duration = Duration::from_millis(700);
+/// How long NCCL's report of a lost connection waits for the supervisor to name the rank.
+const BLAME_LIMIT: Duration = Duration::from_secs(1);
 
 /// Knowledge about the other ranks that NCCL lacks, from a side channel. `nccl-launch` supplies
 /// one; a framework with a rendezvous of its own can too. Set it with [`Config::supervisor`].
@@ -18,10 +23,17 @@ pub(super) const EXPLAIN_LIMIT: Duration = Duration::from_millis(700);
 pub trait Supervisor: Send + Sync + 'static {
     /// Asked ten times a second, also during init. An error fails the init or the communicator, so
     /// this is where a dead rank is reported. It must not block.
+    ///
+    /// When NCCL itself reports a lost connection, this is asked for up to a second more, and its
+    /// error takes the place of NCCL's.
     fn check(&self) -> Result<()>;
 
     /// Told of each communicator that becomes ready, those from split and shrink included.
     fn attach(&self, _comm: Observer) {}
+
+    /// Told when a communicator is closed or dropped, once its queued ops have ended and before it
+    /// is freed. It may block, but keeps its own deadline.
+    fn detach(&self, _comm: &Observer) {}
 
     /// Asked, on a thread of its own, when an op has timed out. An answer that comes within 700 ms
     /// is added to the error.
@@ -90,6 +102,14 @@ impl Observer {
         self.core.upgrade()?.gate.failure()
     }
 
+    /// Fails the communicator and stops its kernels, unless it has failed already or is gone. The
+    /// ops that were pending are put before `cause`.
+    pub fn fail(&self, cause: Error) {
+        if let Some(core) = self.core.upgrade() {
+            core.fail(cause.during(core.suspects()));
+        }
+    }
+
     /// The recent ops, or `None` once the communicator is gone.
     pub fn flight_record(&self) -> Option<FlightRecord> {
         self.core.upgrade().map(|core| core.flight_record())
@@ -118,5 +138,15 @@ impl Config {
         self.supervisor
             .as_ref()
             .map_or(Ok(()), |supervisor| supervisor.ask(Supervisor::check))
+    }
+
+    /// The supervisor's error, if `error` may be NCCL's echo of a failure elsewhere and the
+    /// supervisor learns of one before `settled` says that its word is no longer needed.
+    pub(super) fn cause_of(&self, error: &Error, settled: impl Fn() -> bool) -> Option<Error> {
+        let echoes = [ncclRemoteError, ncclSystemError].map(|code| Some(code.0 as i32));
+        if self.supervisor.is_none() || !echoes.contains(&error.code()) {
+            return None;
+        }
+        poll_for(BLAME_LIMIT, || self.check_peers().map(|()| settled())).err()
     }
 }

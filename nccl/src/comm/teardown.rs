@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use nccl_sys::NCCL_REVOKE_DEFAULT;
 
-use super::Core;
 use super::core::state_of;
+use super::{Core, Observer};
 use crate::backoff::poll_for;
 use crate::native::{Task, nccl, spawn};
 use crate::sync::lock;
@@ -18,9 +18,15 @@ const CALL_GRACE: Duration = Duration::from_millis(50);
 
 impl Core {
     /// Marks the communicator failed and only then stops its kernels, since a stopped kernel looks
-    /// like a finished one. The first cause stays. It never blocks.
+    /// like a finished one. The first cause stays. It blocks only to let a supervisor name the rank
+    /// behind a lost connection.
     pub fn fail(self: &Arc<Self>, cause: Error) {
-        if !self.libs().epoch.is_current() || !self.gate.fail(cause.fatal(true)) {
+        if !self.libs().epoch.is_current() {
+            return;
+        }
+        let deeper = self.config.cause_of(&cause, || self.gate.is_shut());
+        let cause = deeper.map_or(cause, |deeper| deeper.during(self.suspects()));
+        if !self.gate.fail(cause.fatal(true)) {
             return;
         }
         let core = self.clone();
@@ -98,6 +104,12 @@ impl Core {
             return Err(error);
         }
         let drained = self.drain();
+        if let Some(supervisor) = &self.config.supervisor {
+            let _ = supervisor.ask(|supervisor| {
+                supervisor.detach(&Observer::new(self));
+                Ok(())
+            });
+        }
         self.gate.shut();
         self.forget_spans();
 
