@@ -1,5 +1,7 @@
 //! What the examples, benchmarks and cross-crate tests share.
 
 mod job;
+mod rig;
 
 pub use job::{Job, Layout, Outcome, Rank};
+pub use rig::{PATIENCE, Rig, eventually, expect_error};

@@ -1,0 +1,227 @@
+//! Groups are checked whole, and threads take turns on a communicator.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread;
+
+use nccl::ReduceOp::{Max, Sum};
+use nccl::emu::{Machine, Pose};
+use nccl::{Config, DeviceBuffer, Stream, group};
+use nccl_workspace::Rig;
+
+use crate::refusals::assert_refused;
+
+#[test]
+fn an_invalid_third_op_launches_nothing() {
+    let rig = Rig::new(2);
+    let [mut a, mut b, mut c] = [0, 1, 1].map(|rank| rig.buffer(rank, &[1, 2]));
+    assert_refused(&rig, &["the root is 7"], || {
+        group([
+            rig.comms[0].all_reduce_in_place(&mut a, Sum),
+            rig.comms[1].all_reduce_in_place(&mut b, Sum),
+            rig.comms[1].broadcast_in_place(&mut c, 7),
+        ])
+    });
+    assert_eq!(a.to_vec().unwrap(), [1, 2]);
+}
+
+#[test]
+fn a_panicking_iterator_launches_nothing_and_leaves_no_group_open() {
+    let rig = Rig::new(2);
+    let mut buffers = [0, 1].map(|rank| rig.buffer(rank, &[1, 2]));
+    let before = rig.machine.stats();
+    let ops = rig
+        .comms
+        .iter()
+        .zip(&mut buffers)
+        .map(|(comm, buffer)| comm.all_reduce_in_place(buffer, Sum));
+    let panicking = ops.chain(std::iter::from_fn(|| panic!("a bug in the caller")));
+    assert!(catch_unwind(AssertUnwindSafe(|| group(panicking))).is_err());
+    let after = rig.machine.stats();
+    assert_eq!(
+        (after.nccl_ops, after.group_starts),
+        (before.nccl_ops, before.group_starts)
+    );
+    rig.assert_works(&rig.comms);
+}
+
+#[test]
+fn an_empty_group_does_nothing() {
+    assert!(group([]).is_ok());
+}
+
+#[test]
+fn a_communicator_has_one_stream_in_a_group_and_a_group_one_runtime() {
+    let (rig, stranger) = (Rig::new(2), Rig::new(2));
+    let (comm, stream) = (&rig.comms[0], &rig.streams[0]);
+    let second = Stream::new(comm.device()).unwrap();
+    assert_refused(&rig, &["must share a stream"], || {
+        group([comm.barrier(stream), comm.barrier(&second)])
+    });
+    assert_refused(&rig, &["different runtimes"], || {
+        group([
+            comm.barrier(stream),
+            stranger.comms[1].barrier(&stranger.streams[1]),
+        ])
+    });
+}
+
+#[test]
+fn a_send_to_self_needs_a_receive_like_it() {
+    let rig = Rig::new(2);
+    let (comm, src, dst) = (
+        &rig.comms[1],
+        rig.buffer(1, &[1, 2, 3]),
+        &mut rig.buffer(1, &[0; 3]),
+    );
+    assert_refused(&rig, &["needs its recv"], || comm.send(&src, 1).enqueue());
+    assert_refused(&rig, &["needs its send"], || {
+        comm.recv(&mut *dst, 1).enqueue()
+    });
+    assert_refused(&rig, &["2 x i32", "3 x i32"], || {
+        group([comm.send(&src, 1), comm.recv(dst.view_mut().slice(..2), 1)])
+    });
+    group([comm.recv(&mut *dst, 1), comm.send(&src, 1)]).unwrap();
+    assert_eq!(dst.to_vec().unwrap(), [1, 2, 3]);
+}
+
+#[test]
+fn a_send_to_self_does_not_pair_with_an_all_to_all_between_it_and_its_receive() {
+    for pose in [Pose::V2_27, Pose::Latest] {
+        let rig = Rig::on(
+            Machine::builder(1).pose(pose).build().unwrap(),
+            &Config::default(),
+        );
+        let comm = &rig.comms[0];
+        let (long, short) = (rig.buffer(0, &[7; 9]), rig.buffer(0, &[1]));
+        let (mut long_out, mut short_out) = (rig.buffer(0, &[0; 9]), rig.buffer(0, &[0]));
+        group([
+            comm.send(&long, 0),
+            comm.all_to_all(&short, &mut short_out),
+            comm.recv(&mut long_out, 0),
+        ])
+        .unwrap();
+        assert_eq!(
+            (long_out.to_vec().unwrap(), short_out.to_vec().unwrap()),
+            (vec![7; 9], vec![1])
+        );
+    }
+}
+
+#[test]
+fn sibling_ranks_in_one_group_must_agree() {
+    let rig = Rig::new(3);
+    let [first, second, third] = &rig.comms[..] else {
+        unreachable!()
+    };
+    let [a, b, c] = &mut [0, 1, 2].map(|rank| rig.buffer(rank, &[0i32; 6]));
+    let mut disagree = |phrase: &str,
+                        odd: for<'a> fn(
+        &'a nccl::Communicator,
+        &'a mut DeviceBuffer<i32>,
+    ) -> nccl::Op<'a>| {
+        assert_refused(
+            &rig,
+            &[phrase, "rank 2 of 3", "rank ", "6 x i32, sum, root 0"],
+            || {
+                group([
+                    first.reduce_in_place(&mut *a, Sum, 0),
+                    second.reduce_in_place(&mut *b, Sum, 0),
+                    odd(third, c),
+                ])
+            },
+        );
+    };
+    disagree("5 x i32", |comm, c| {
+        comm.reduce_in_place(c.view_mut().slice(1..), Sum, 0)
+    });
+    disagree("6 x f32", |comm, c| {
+        comm.reduce_in_place(c.view_mut().cast::<f32>().unwrap(), Sum, 0)
+    });
+    disagree("max", |comm, c| comm.reduce_in_place(c, Max, 0));
+    disagree("root 1", |comm, c| comm.reduce_in_place(c, Sum, 1));
+    disagree("all_reduce", |comm, c| comm.all_reduce_in_place(c, Sum));
+    assert_refused(
+        &rig,
+        &["6 x i32, to rank 1", "5 x i32, from rank 0"],
+        || group([first.send(&*a, 1), second.recv(b.view_mut().slice(1..), 0)]),
+    );
+}
+
+#[test]
+fn siblings_match_by_number_when_one_is_an_op_ahead() {
+    let rig = Rig::new(2);
+    let [mut a0, mut a1] = [0, 1].map(|rank| rig.buffer(rank, &[1; 2]));
+    let [mut b0, mut b1] = [0, 1].map(|rank| rig.buffer(rank, &[5; 3]));
+    let sum = |rank: usize, buffer| rig.comms[rank].all_reduce_in_place(buffer, Sum);
+    sum(0, a0.view_mut()).enqueue().unwrap();
+    group([sum(0, b0.view_mut()), sum(1, a1.view_mut())]).unwrap();
+    sum(1, b1.view_mut()).enqueue().unwrap();
+    assert_eq!(
+        (a0.to_vec().unwrap(), b1.to_vec().unwrap()),
+        (vec![2; 2], vec![10; 3])
+    );
+}
+
+#[test]
+fn ranks_of_different_communicators_need_not_agree() {
+    let rig = Rig::new(2);
+    let others = rig.more_comms(&Config::default());
+    let side = [0, 1].map(|rank| Stream::new(others[rank].device()).unwrap());
+    let mut a = [0, 1].map(|rank| rig.buffer(rank, &[1u8; 2]));
+    let mut b =
+        [0, 1].map(|rank| DeviceBuffer::from_slice(&side[rank], &[rank as f64; 3]).unwrap());
+    let sums = rig
+        .comms
+        .iter()
+        .zip(&mut a)
+        .map(|(comm, a)| comm.all_reduce_in_place(a, Sum));
+    group(
+        sums.chain(
+            others
+                .iter()
+                .zip(&mut b)
+                .map(|(comm, b)| comm.broadcast_in_place(b, 1)),
+        ),
+    )
+    .unwrap();
+    assert_eq!(
+        (a[0].to_vec().unwrap(), b[0].to_vec().unwrap()),
+        (vec![2; 2], vec![1.0; 3])
+    );
+}
+
+#[test]
+fn two_threads_on_one_communicator_take_turns() {
+    const ROUNDS: u64 = 200;
+    let rig = Rig::new(2);
+    let issue = |rank: usize, times| {
+        let stream = Stream::new(rig.comms[rank].device()).unwrap();
+        let input =
+            DeviceBuffer::from_slice(&stream, &[rank + 1; 3].map(|value| value as u32)).unwrap();
+        let mut outputs: Vec<_> = (0..times)
+            .map(|_| DeviceBuffer::zeros(&stream, 3).unwrap())
+            .collect();
+        outputs.iter_mut().for_each(|output| {
+            rig.comms[rank]
+                .all_reduce(&input, output, Sum)
+                .enqueue()
+                .unwrap()
+        });
+        outputs
+            .iter()
+            .for_each(|output| assert_eq!(output.to_vec().unwrap(), [3; 3]));
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| issue(0, ROUNDS));
+        scope.spawn(|| issue(0, ROUNDS));
+        issue(1, 2 * ROUNDS);
+    });
+    let record = rig.comms[0].flight_record();
+    assert!(
+        record
+            .ops()
+            .iter()
+            .map(|op| op.sequence())
+            .eq(1..=2 * ROUNDS + 1)
+    );
+}

@@ -1,0 +1,223 @@
+//! Random programs with one random fault. `NCCL_RS_CHAOS_SEEDS=FIRST..END` picks the seeds.
+
+mod plan;
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::time::Duration;
+use std::{env, thread};
+
+use nccl::ReduceOp::Sum;
+use nccl::emu::{Fault, Machine};
+use nccl::{Communicator, Config, DeviceBuffer, Result, Stream, group};
+use nccl_workspace::{Job, PATIENCE, Rank};
+use plan::{Kind, Mishap, Plan, Step};
+
+/// What a rank made of a round. Its log ends at the first round that it did not finish.
+const RIGHT: char = 'r';
+const WRONG: char = 'W';
+const FAILED: char = 'f';
+
+#[test]
+fn every_rank_ends_with_right_data_or_an_error() {
+    let seeds = env::var("NCCL_RS_CHAOS_SEEDS").unwrap_or("0..36".into());
+    let (first, end) = seeds
+        .split_once("..")
+        .expect("NCCL_RS_CHAOS_SEEDS is FIRST..END");
+    for seed in first.trim().parse().unwrap()..end.trim().parse().unwrap() {
+        let plan = Plan::new(seed);
+        let machine = |devices| {
+            Machine::builder(devices)
+                .silent(plan.silent)
+                .pose(plan.pose)
+                .build()
+        };
+        Job::new(plan.ranks)
+            .layout(plan.layout)
+            .emulator(machine)
+            .run(|rank| {
+                let log = run(&plan, rank).map_err(|error| format!("seed {seed}: {error}"))?;
+                // A killed rank had seen every round before its last succeed.
+                let killed = || RIGHT.to_string().repeat(plan.moment.0);
+                let logs: Vec<_> = rank
+                    .exchange(&log)
+                    .into_iter()
+                    .map(|log| log.unwrap_or_else(killed))
+                    .collect();
+                if rank.index() == (plan.victim + 1) % plan.ranks {
+                    println!(
+                        "seed {seed}: {:?}, {}: {logs:?}",
+                        plan.mishap,
+                        if plan.silent { "silent" } else { "checking" }
+                    );
+                }
+                judge(&plan, &logs)
+                    .map_err(|why| format!("seed {seed}: {why}: {logs:?} of {plan:?}").into())
+            });
+    }
+}
+
+fn judge(plan: &Plan, logs: &[String]) -> std::result::Result<(), &'static str> {
+    let finished = |log: &String| log.trim_end_matches(FAILED).len();
+    let finished_by_all = logs.iter().map(finished).min().unwrap_or(0);
+    let all_finished = finished_by_all == plan.rounds.len();
+    if !plan.silent && logs.iter().any(|log| log.contains(WRONG)) {
+        Err("the checker let wrong data through")
+    } else if logs
+        .iter()
+        .any(|log| log[..finished_by_all].contains(WRONG))
+    {
+        Err("a round that failed nowhere gave wrong data")
+    } else if all_finished != (plan.mishap == Mishap::None) {
+        Err("the job must succeed if and only if there is no fault")
+    } else if !plan.silent
+        && !all_finished
+        && logs.iter().any(|log| finished(log) == plan.rounds.len())
+    {
+        Err("a rank finished without the victim")
+    } else {
+        Ok(())
+    }
+}
+
+fn run(plan: &Plan, rank: &Rank) -> Result<String> {
+    let stream = Stream::new(rank.device())?;
+    let comm = connect(plan, rank, &stream);
+    let mut log = String::new();
+    let rounds = catch_unwind(AssertUnwindSafe(|| {
+        let mut comm = Some(comm);
+        for round in 0..plan.rounds.len() {
+            let Some(verdict) = run_round(plan, rank, &stream, &mut comm, round) else {
+                break;
+            };
+            log.push(verdict);
+            if verdict == FAILED {
+                break;
+            }
+        }
+    }));
+    match rounds {
+        Err(panic) if !panic.is::<Mishap>() => resume_unwind(panic),
+        _ => stream.recover().map(|()| log),
+    }
+}
+
+/// Connects everything first: without revoke, nothing could end a call that waits for the victim.
+fn connect(plan: &Plan, rank: &Rank, stream: &Stream) -> Communicator {
+    let timeout = if plan.mishap == Mishap::None {
+        PATIENCE
+    } else {
+        Duration::from_millis(500)
+    };
+    let config = Config::default()
+        .timeout(timeout)
+        .watch_each_op(plan.watch_each_op);
+    let all_succeeded = |ok: bool| {
+        rank.exchange(&ok.to_string())
+            .iter()
+            .all(|ok| ok.as_deref() == Some("true"))
+    };
+    let [src, mut dst] = [(); 2].map(|()| DeviceBuffer::<u8>::zeros(stream, plan.ranks).unwrap());
+    // On a busy machine the short timeout can strike here.
+    loop {
+        let comm = rank.connect(&config);
+        if let (true, Ok(comm)) = (all_succeeded(comm.is_ok()), comm) {
+            let connected = group([comm.barrier(stream), comm.all_to_all(&src, &mut dst)])
+                .and_then(|()| stream.synchronize());
+            if all_succeeded(connected.is_ok()) {
+                return comm;
+            }
+            comm.abort();
+        }
+        stream.recover().unwrap();
+    }
+}
+
+/// `None` if the rank leaves the job.
+fn run_round(
+    plan: &Plan,
+    rank: &Rank,
+    stream: &Stream,
+    slot: &mut Option<Communicator>,
+    round: usize,
+) -> Option<char> {
+    let (me, steps) = (rank.index(), &plan.rounds[round]);
+    let mut outputs = Vec::new();
+    let mut failed = false;
+    for (index, step) in steps.iter().enumerate() {
+        if me == plan.victim && (round, index) == plan.moment {
+            thread::sleep(plan.delay);
+            match plan.mishap {
+                Mishap::None => {}
+                Mishap::Abort => thread::scope(|scope| {
+                    drop(scope.spawn(|| slot.as_ref().map(Communicator::abort)))
+                }),
+                Mishap::Stall => rank
+                    .machine()?
+                    .inject(me, Fault::StallOp { nth: 0 })
+                    .unwrap(),
+                Mishap::Panic => resume_unwind(Box::new(Mishap::Panic)),
+                Mishap::Drop => *slot = None,
+                Mishap::Kill => rank.kill_process(),
+            }
+        }
+        match enqueue(slot.as_ref()?, stream, step) {
+            Ok(output) => outputs.push(output),
+            Err(error) => {
+                assert!(error.is_fatal(), "{error}");
+                failed = true;
+                break;
+            }
+        }
+    }
+    let (mut wrong, mut download_failed) = (false, false);
+    for (output, step) in outputs.iter().zip(steps) {
+        match output.to_vec() {
+            Ok(values) => {
+                assert!(!download_failed, "a stream that had failed gave data");
+                wrong |= values != step.output(me, plan.ranks);
+            }
+            Err(_) => download_failed = true,
+        }
+    }
+    failed |= download_failed;
+    // Wrong data may stem from a peer's failure in silent mode, but never follow the rank's own.
+    assert!(
+        !(wrong && failed),
+        "a rank that saw a failure got wrong data"
+    );
+    Some(if failed {
+        FAILED
+    } else if wrong {
+        WRONG
+    } else {
+        RIGHT
+    })
+}
+
+fn enqueue(comm: &Communicator, stream: &Stream, step: &Step) -> Result<DeviceBuffer<i64>> {
+    let (rank, ranks) = (comm.rank(), comm.size());
+    let src = DeviceBuffer::from_slice(stream, &step.input(rank, ranks))?;
+    let mut dst = DeviceBuffer::zeros(stream, step.output(rank, ranks).len())?;
+    match step.kind {
+        Kind::AllReduce => comm.all_reduce(&src, &mut dst, Sum).enqueue(),
+        Kind::AllGather => comm.all_gather(&src, &mut dst).enqueue(),
+        Kind::ReduceScatter => comm.reduce_scatter(&src, &mut dst, Sum).enqueue(),
+        Kind::Broadcast => comm
+            .broadcast(Some(src.view()), &mut dst, step.root)
+            .enqueue(),
+        Kind::Reduce => comm
+            .reduce(
+                &src,
+                (rank == step.root).then(|| dst.view_mut()),
+                Sum,
+                step.root,
+            )
+            .enqueue(),
+        Kind::AllToAll => comm.all_to_all(&src, &mut dst).enqueue(),
+        Kind::Ring => group([
+            comm.send(&src, (rank + 1) % ranks),
+            comm.recv(&mut dst, (rank + ranks - 1) % ranks),
+        ]),
+    }?;
+    Ok(dst)
+}

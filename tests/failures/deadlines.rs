@@ -1,0 +1,307 @@
+//! Everything that waits for another rank has a deadline, and an abort ends the wait.
+
+use std::thread;
+
+use nccl::ErrorKind::{Aborted, Nccl, OutOfMemory, Timeout};
+use nccl::ReduceOp::Sum;
+use nccl::emu::{Fault, InitFailure, Machine};
+use nccl::{Communicator, Config, PinnedBuffer, Runtime, Stream, group};
+use nccl_workspace::{PATIENCE, Rig, eventually, expect_error};
+
+use crate::{MODES, SHORT, assert_times_out, bounded, here, in_each_mode, short};
+
+#[test]
+fn an_init_that_misses_a_rank_times_out_and_cleans_up_if_the_rank_comes_late() {
+    in_each_mode(|mode| {
+        let machine = mode.builder(2).build().unwrap();
+        let runtime = Runtime::on_emulator(&machine).unwrap();
+        let (devices, id) = (runtime.devices(), runtime.unique_id().unwrap());
+        assert_times_out(&["init of rank 0 of 2", "missing"], || {
+            Communicator::init(&devices[0], &id, 0, 2, &short())
+        });
+        drop(Communicator::init(&devices[1], &id, 1, 2, &short()));
+        eventually("the abandoned rank is freed", || {
+            machine.stats().communicators == 0
+        });
+    });
+}
+
+#[test]
+fn when_one_of_four_ranks_runs_out_of_memory_in_init_every_rank_gets_an_error() {
+    in_each_mode(|mode| {
+        let machine = mode.builder(4).build().unwrap();
+        machine
+            .inject(2, Fault::FailInit(InitFailure::OutOfMemory))
+            .unwrap();
+        let runtime = Runtime::on_emulator(&machine).unwrap();
+        let id = runtime.unique_id().unwrap();
+        thread::scope(|scope| {
+            for (rank, device) in runtime.devices().into_iter().enumerate() {
+                scope.spawn(move || match rank {
+                    2 => drop(expect_error(
+                        Communicator::init(&device, &id, 2, 4, &Config::default()),
+                        OutOfMemory,
+                        &["rank 2 of 4"],
+                    )),
+                    _ => assert_times_out(&[], || {
+                        Communicator::init(&device, &id, rank, 4, &short())
+                    }),
+                });
+            }
+        });
+        machine.clear_faults();
+    });
+}
+
+#[test]
+fn a_failed_init_keeps_the_librarys_words_and_says_what_to_change() {
+    in_each_mode(|mode| {
+        for (failure, phrases) in [
+            (
+                InitFailure::SharedMemory,
+                ["No space left on device", "--shm-size"],
+            ),
+            (
+                InitFailure::NoInterface,
+                ["interface found", "NCCL_SOCKET_IFNAME"],
+            ),
+        ] {
+            let machine = mode.builder(2).build().unwrap();
+            machine.inject(1, Fault::FailInit(failure)).unwrap();
+            let devices = Runtime::on_emulator(&machine).unwrap().devices();
+            expect_error(
+                bounded(|| Communicator::init_all(&devices, &Config::default())),
+                Nccl,
+                &phrases,
+            );
+            machine.clear_faults();
+        }
+    });
+}
+
+#[test]
+fn an_op_that_never_ends_times_out_in_every_kind_of_wait_and_is_named() {
+    type Wait = fn(nccl::DeviceBuffer<f32>) -> nccl::Result<()>;
+    let waits: [Wait; 5] = [
+        |buffer| buffer.stream().synchronize(),
+        |buffer| buffer.to_vec().map(drop),
+        |buffer| buffer.stream().record()?.wait_timeout(PATIENCE).map(drop),
+        |buffer| {
+            let event = buffer.stream().record()?;
+            eventually("polling has an outcome", || {
+                !matches!(event.is_done(), Ok(false))
+            });
+            event.is_done().map(drop)
+        },
+        |buffer| {
+            let mut pinned = PinnedBuffer::zeros(buffer.stream().device(), 3)?;
+            pinned.download(&buffer)?;
+            pinned.wait().map(drop)
+        },
+    ];
+    in_each_mode(|mode| {
+        for wait in waits {
+            let rig = mode.rig(2, &short());
+            let mut buffer = rig.buffer(0, &[1.0; 3]);
+            let (op, site) = (rig.comms[0].all_reduce_in_place(&mut buffer, Sum), here!());
+            op.enqueue().unwrap();
+            assert_times_out(
+                &["all_reduce #2 (3 x f32, sum)", &site, "rank 0 of 2"],
+                || wait(buffer),
+            );
+            expect_error(rig.comms[0].check(), Timeout, &[&site]);
+        }
+    });
+}
+
+#[test]
+fn an_enqueue_stuck_in_its_first_connection_times_out() {
+    for mode in MODES.into_iter().filter(|mode| mode.revoke) {
+        let rig = mode.rig(2, &short());
+        assert_times_out(&["send #1 (1 x i32, to rank 1)", file!()], || {
+            rig.comms[0].send(&rig.buffer(0, &[1]), 1).enqueue()
+        });
+    }
+}
+
+#[test]
+fn without_revoke_only_the_stuck_enqueue_itself_waits_on() {
+    for mode in MODES.into_iter().filter(|mode| !mode.revoke) {
+        let rig = mode.rig(2, &short());
+        let comm = &rig.comms[0];
+        thread::scope(|scope| {
+            let stuck = scope.spawn(|| comm.send(&rig.buffer(0, &[1]), 1).enqueue());
+            eventually("the send is issued", || {
+                comm.flight_record().ops().len() == 2
+            });
+            expect_error(
+                comm.barrier(&rig.streams[0]).enqueue(),
+                Timeout,
+                &["send #1"],
+            );
+            assert!(!stuck.is_finished());
+            // Its outcome depends on whether rank 0 is freed first.
+            let _ = rig.comms[1].recv(&mut rig.buffer(1, &[0]), 0).enqueue();
+            expect_error(stuck.join().unwrap(), Timeout, &["send #1"]);
+        });
+    }
+}
+
+#[test]
+fn a_split_or_shrink_that_misses_a_rank_times_out_and_fails_the_parent() {
+    in_each_mode(|mode| {
+        let rig = mode.rig(3, &short());
+        assert_times_out(&["split on rank 0 of 3"], || {
+            rig.comms[0].split(Some(0), 0, &short())
+        });
+        expect_error(rig.comms[0].check(), Timeout, &["split"]);
+        let rig = mode.rig(3, &short());
+        assert_times_out(&["shrink on rank 0 of 3"], || {
+            rig.comms[0].shrink(&[2], &short())
+        });
+    });
+}
+
+#[test]
+fn close_and_drop_time_out_on_a_stuck_op_even_if_its_stream_is_gone() {
+    in_each_mode(|mode| {
+        let mut rig = mode.rig(2, &short());
+        let comm = rig.comms.remove(0);
+        comm.barrier(&Stream::new(comm.device()).unwrap())
+            .enqueue()
+            .unwrap();
+        expect_error(bounded(|| comm.close()), Timeout, &["barrier #2"]);
+
+        let mut rig = mode.rig(2, &short());
+        rig.comms[0].barrier(&rig.streams[0]).enqueue().unwrap();
+        assert_times_out(&["barrier #2"], || {
+            drop(rig.comms.remove(0));
+            rig.streams[0].synchronize()
+        });
+    });
+}
+
+#[test]
+fn an_abort_wakes_every_waiter() {
+    in_each_mode(|mode| {
+        let rig = mode.rig(2, &Config::default());
+        let (comm, mut buffer) = (&rig.comms[0], rig.buffer(0, &[1]));
+        // Waiters must not depend on the library's abort returning.
+        rig.machine.inject(0, Fault::HangTeardown).unwrap();
+        let event = comm.all_reduce_in_place(&mut buffer, Sum).start().unwrap();
+        thread::scope(|scope| {
+            let mut waiters = vec![
+                scope.spawn(|| event.wait()),
+                scope.spawn(|| buffer.to_vec().map(drop)),
+                scope.spawn(|| pollster::block_on(event.clone().into_future())),
+                scope.spawn(|| comm.split(Some(0), 0, &Config::default()).map(drop)),
+            ];
+            if mode.revoke {
+                waiters.push(scope.spawn(|| comm.send(&rig.buffer(0, &[1]), 1).enqueue()));
+                eventually("the send is issued", || {
+                    comm.flight_record().ops().len() == 3
+                });
+            }
+            comm.abort();
+            for waiter in waiters {
+                expect_error(
+                    bounded(|| waiter.join().unwrap()),
+                    Aborted,
+                    &["rank 0 of 2"],
+                );
+            }
+        });
+    });
+}
+
+#[test]
+fn compute_before_a_watched_op_does_not_count_against_it() {
+    for watch_each_op in [false, true] {
+        let rig = Rig::on(
+            Machine::new(1).unwrap(),
+            &short().watch_each_op(watch_each_op),
+        );
+        let (stream, mut buffer) = (&rig.streams[0], rig.buffer(0, &[1]));
+        let busy = rig.occupy(stream);
+        let op = rig.comms[0].all_reduce_in_place(&mut buffer, Sum);
+        if watch_each_op {
+            op.enqueue().unwrap()
+        } else {
+            drop(op.start().unwrap())
+        }
+        assert!(!stream.record().unwrap().wait_timeout(3 * SHORT).unwrap());
+        drop(busy);
+        assert_eq!(buffer.to_vec().unwrap(), [1]);
+    }
+}
+
+#[test]
+fn compute_alone_has_no_deadline() {
+    let rig = Rig::on(Machine::new(2).unwrap(), &short());
+    let busy = rig.occupy(&rig.streams[0]);
+    let event = rig.streams[0].record().unwrap();
+    assert!(!event.wait_timeout(2 * SHORT).unwrap());
+    drop(busy);
+    event.wait().unwrap();
+    rig.comms[0].check().unwrap();
+}
+
+#[test]
+fn watched_ops_that_are_only_slow_each_get_the_whole_timeout() {
+    let timeout = 5 * SHORT;
+    let rig = Rig::on(
+        Machine::new(2).unwrap(),
+        &Config::default().timeout(timeout).watch_each_op(true),
+    );
+    for nth in 0..6 {
+        rig.machine
+            .inject(
+                1,
+                Fault::DelayOp {
+                    nth,
+                    by: timeout / 5,
+                },
+            )
+            .unwrap();
+    }
+    for _ in 0..6 {
+        group(
+            rig.comms
+                .iter()
+                .zip(&rig.streams)
+                .map(|(comm, stream)| comm.barrier(stream)),
+        )
+        .unwrap();
+    }
+    rig.streams[0].synchronize().unwrap();
+}
+
+#[test]
+fn watch_each_op_stops_a_stuck_kernel_while_the_user_waits_elsewhere() {
+    in_each_mode(|mode| {
+        let rig = mode.rig(2, &short().watch_each_op(true));
+        assert_times_out(&["barrier #2"], || {
+            rig.comms[0].barrier(&rig.streams[0]).enqueue().unwrap();
+            // SAFETY: the stream is live.
+            unsafe { rig.cuda().cudaStreamSynchronize.unwrap()(rig.streams[0].as_raw().cast()) };
+            rig.comms[0].check()
+        });
+    });
+}
+
+#[test]
+fn ranks_that_use_two_communicators_in_opposite_orders_are_told_of_both() {
+    in_each_mode(|mode| {
+        let rig = mode.rig(2, &short());
+        let second = rig.more_comms(&short());
+        let [mut a, mut b] = [0, 1].map(|rank| rig.buffer(rank, &[1u8]));
+        rig.comms[0].barrier(&rig.streams[0]).enqueue().unwrap();
+        second[0].broadcast_in_place(&mut a, 1).enqueue().unwrap();
+        second[1].broadcast_in_place(&mut b, 1).enqueue().unwrap();
+        rig.comms[1].barrier(&rig.streams[1]).enqueue().unwrap();
+        assert_times_out(
+            &["barrier #2", "another communicator", "broadcast #2"],
+            || rig.streams[0].synchronize(),
+        );
+    });
+}

@@ -1,0 +1,258 @@
+//! Failure follows the data, and only the data that the failed op may have touched.
+
+use std::time::Duration;
+
+use cuda_sys::cudaSuccess;
+use nccl::ErrorKind::{Aborted, Timeout};
+use nccl::ReduceOp::Sum;
+use nccl::{Config, DeviceBuffer, PinnedBuffer, Stream, group};
+use nccl_workspace::{Rig, expect_error};
+
+use crate::{bounded, in_each_mode, short};
+
+/// An all-reduce on rank 0 that rank 1 never joins.
+fn stuck(rig: &Rig) -> DeviceBuffer<i32> {
+    let mut buffer = rig.buffer(0, &[1; 4]);
+    rig.comms[0]
+        .all_reduce_in_place(&mut buffer, Sum)
+        .enqueue()
+        .unwrap();
+    buffer
+}
+
+fn another_stream(rig: &Rig) -> Stream {
+    Stream::new(rig.comms[0].device()).unwrap()
+}
+
+/// Aborts rank 0, and waits as a framework would, to whom the stopped kernel looks like a success.
+fn abort_and_drain(rig: &Rig, stream: &Stream) {
+    rig.comms[0].abort();
+    // SAFETY: the stream is live.
+    assert_eq!(
+        unsafe { rig.cuda().cudaStreamSynchronize.unwrap()(stream.as_raw().cast()) },
+        cudaSuccess
+    );
+}
+
+#[test]
+fn after_an_abort_the_completed_stream_gives_only_errors() {
+    in_each_mode(|mode| {
+        let rig = mode.rig(2, &Config::default());
+        let (buffer, stream) = (stuck(&rig), &rig.streams[0]);
+        let mut copy = rig.buffer(0, &[0; 4]);
+        copy.view_mut().copy_from(&buffer).unwrap();
+        let event = stream.record().unwrap();
+        abort_and_drain(&rig, stream);
+        for _ in 0..2 {
+            let phrases = ["all_reduce #2", "aborted"];
+            expect_error(event.is_done(), Aborted, &phrases);
+            expect_error(event.wait_timeout(Duration::ZERO), Aborted, &phrases);
+            expect_error(stream.synchronize(), Aborted, &phrases);
+            expect_error(buffer.to_vec(), Aborted, &phrases);
+            expect_error(copy.view().slice(..0).to_vec(), Aborted, &phrases);
+            expect_error(copy.to_vec(), Aborted, &phrases);
+        }
+    });
+}
+
+#[test]
+fn failure_crosses_chains_of_events_made_before_and_after_it() {
+    in_each_mode(|mode| {
+        let rig = mode.rig(2, &Config::default());
+        let [second, third, late, unrelated] = [(); 4].map(|()| another_stream(&rig));
+        unrelated
+            .wait_for(&rig.streams[0].record().unwrap())
+            .unwrap();
+        let _buffer = stuck(&rig);
+        second.wait_for(&rig.streams[0].record().unwrap()).unwrap();
+        third.wait_for(&second.record().unwrap()).unwrap();
+        abort_and_drain(&rig, &third);
+        late.wait_for(&third.record().unwrap()).unwrap();
+        // Recovering the source vouches for nobody downstream.
+        rig.streams[0].recover().unwrap();
+        for stream in [second, third, late] {
+            expect_error(stream.synchronize(), Aborted, &[]);
+            stream.recover().unwrap();
+            stream.synchronize().unwrap();
+        }
+        unrelated.synchronize().unwrap();
+    });
+}
+
+#[test]
+fn a_wait_downstream_times_the_op_upstream() {
+    in_each_mode(|mode| {
+        let rig = mode.rig(2, &short());
+        let moved = stuck(&rig)
+            .release()
+            .unwrap()
+            .acquire(&another_stream(&rig))
+            .unwrap();
+        expect_error(bounded(|| moved.to_vec()), Timeout, &["all_reduce #2"]);
+    });
+}
+
+#[test]
+fn failure_on_the_side_stream_of_an_overlap_reaches_the_main_stream() {
+    in_each_mode(|mode| {
+        let rig = mode.rig(2, &Config::default());
+        let mut buffer = rig.buffer(0, &[1; 4]);
+        let side = another_stream(&rig);
+        let lent = rig.streams[0].overlap(&side, |o| {
+            rig.comms[0]
+                .all_reduce_in_place(o.lend_mut(&mut buffer)?, Sum)
+                .enqueue()
+        });
+        lent.unwrap();
+        abort_and_drain(&rig, &rig.streams[0]);
+        expect_error(buffer.to_vec(), Aborted, &[]);
+    });
+}
+
+#[test]
+fn a_released_buffer_carries_its_failure_past_the_recovery_of_its_old_stream() {
+    in_each_mode(|mode| {
+        let rig = mode.rig(2, &Config::default());
+        let released = stuck(&rig).release().unwrap();
+        rig.comms[0].abort();
+        rig.streams[0].recover().unwrap();
+        expect_error(
+            released.acquire(&another_stream(&rig)).unwrap().to_vec(),
+            Aborted,
+            &[],
+        );
+    });
+}
+
+#[test]
+fn a_pinned_buffer_keeps_and_passes_on_its_failure_until_it_is_overwritten_or_recovered() {
+    in_each_mode(|mode| {
+        let rig = mode.rig(2, &Config::default());
+        let buffer = stuck(&rig);
+        let [mut first, mut second] =
+            [(); 2].map(|()| PinnedBuffer::zeros(rig.comms[0].device(), 4).unwrap());
+        first.download(&buffer).unwrap();
+        second.download(&buffer).unwrap();
+        rig.comms[0].abort();
+        rig.streams[0].recover().unwrap();
+
+        expect_error(first.wait(), Aborted, &[]);
+        let mut elsewhere = rig.buffer(1, &[0; 4]);
+        first.upload(&mut elsewhere).unwrap();
+        expect_error(elsewhere.to_vec(), Aborted, &[]);
+        first.recover().unwrap();
+        first.wait().unwrap();
+
+        second.download(&rig.buffer(0, &[5; 4])).unwrap();
+        assert_eq!(second.wait().unwrap(), [5; 4]);
+    });
+}
+
+#[test]
+fn what_was_seen_to_succeed_stays_good_after_an_abort() {
+    in_each_mode(|mode| {
+        let rig = mode.rig(2, &Config::default());
+        let mut buffers = [0, 1].map(|rank| rig.buffer(rank, &[3; 4]));
+        group(
+            rig.comms
+                .iter()
+                .zip(&mut buffers)
+                .map(|(comm, buffer)| comm.all_reduce_in_place(buffer, Sum)),
+        )
+        .unwrap();
+        let earlier = rig.streams[0].record().unwrap();
+        rig.streams[0].synchronize().unwrap();
+        rig.comms[0].abort();
+        earlier.wait().unwrap();
+        assert_eq!(buffers[0].to_vec().unwrap(), [6; 4]);
+    });
+}
+
+#[test]
+fn the_same_streams_go_on_after_recover_with_a_new_communicator_and_not_before() {
+    in_each_mode(|mode| {
+        let rig = mode.rig(2, &Config::default());
+        let buffer = stuck(&rig);
+        rig.comms[0].abort();
+        expect_error(buffer.to_vec(), Aborted, &[]);
+        let fresh = rig.more_comms(&Config::default());
+        expect_error(
+            fresh[0].barrier(&rig.streams[0]).enqueue(),
+            Aborted,
+            &["Stream::recover"],
+        );
+        rig.streams[0].recover().unwrap();
+        expect_error(
+            rig.comms[0].barrier(&rig.streams[0]).enqueue(),
+            Aborted,
+            &["the communicator has failed"],
+        );
+        rig.assert_works(&fresh);
+    });
+}
+
+#[test]
+fn recover_gives_up_on_a_stream_that_does_not_drain_and_can_be_tried_again() {
+    let rig = Rig::on(nccl::emu::Machine::new(2).unwrap(), &short());
+    let busy = rig.occupy(&rig.streams[0]);
+    let buffer = stuck(&rig);
+    rig.comms[0].abort();
+    expect_error(
+        bounded(|| rig.streams[0].recover()),
+        Timeout,
+        &["still busy"],
+    );
+    expect_error(buffer.to_vec(), Aborted, &[]);
+    drop(busy);
+    abort_and_drain(&rig, &rig.streams[0]);
+    rig.streams[0].recover().unwrap();
+    rig.streams[0].synchronize().unwrap();
+}
+
+#[test]
+fn an_event_is_recorded_after_a_launch_that_comes_late() {
+    in_each_mode(|mode| {
+        let machine = mode
+            .builder(2)
+            .in_progress(Duration::from_millis(50))
+            .build()
+            .unwrap();
+        let rig = Rig::on(machine, &Config::default());
+        let [mut first, mut second] = [0, 1].map(|rank| rig.buffer(rank, &[21; 4]));
+        let event = rig.comms[0]
+            .all_reduce_in_place(&mut first, Sum)
+            .start()
+            .unwrap();
+        // An event recorded before the launch would complete without rank 1.
+        assert!(!event.wait_timeout(Duration::from_millis(100)).unwrap());
+        rig.comms[1]
+            .all_reduce_in_place(&mut second, Sum)
+            .enqueue()
+            .unwrap();
+        event.wait().unwrap();
+        assert_eq!(second.to_vec().unwrap(), [42; 4]);
+    });
+}
+
+#[test]
+fn an_abort_during_a_late_launch_ends_the_enqueue_only_once_nothing_can_launch() {
+    in_each_mode(|mode| {
+        let machine = mode
+            .builder(2)
+            .in_progress(Duration::from_millis(20))
+            .build()
+            .unwrap();
+        let rig = Rig::on(machine, &Config::default());
+        std::thread::scope(|scope| {
+            // Its first connection keeps it in progress.
+            let send = scope.spawn(|| rig.comms[0].send(&rig.buffer(0, &[1]), 1).enqueue());
+            nccl_workspace::eventually("it is issued", || {
+                rig.comms[0].flight_record().ops().len() == 2
+            });
+            rig.comms[0].abort();
+            expect_error(bounded(|| send.join().unwrap()), Aborted, &[]);
+        });
+        assert_eq!(rig.machine.stats().communicators, 1);
+        rig.streams[0].recover().unwrap();
+    });
+}

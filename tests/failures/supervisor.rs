@@ -1,0 +1,122 @@
+//! What a supervisor adds, and that a bad one cannot take the deadlines away.
+
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex};
+
+use nccl::ErrorKind::{Aborted, InvalidArgument, Remote};
+use nccl::emu::Machine;
+use nccl::{Communicator, Config, Error, Observer, OpRecord, Result, Supervisor};
+use nccl_workspace::{Rig, expect_error};
+
+use crate::{assert_times_out, bounded, short};
+
+#[derive(Default)]
+struct Scripted {
+    news: Mutex<Option<&'static str>>,
+    /// Keeps `explain` from answering until its sender is dropped.
+    muted: Option<Mutex<Receiver<()>>>,
+    /// The only count that it approves, if it is asked at all.
+    count: Option<usize>,
+}
+
+impl Supervisor for Scripted {
+    fn check(&self) -> Result<()> {
+        let news = *self.news.lock().unwrap();
+        assert_ne!(news, Some("panic"), "a bug in the supervisor");
+        news.map_or(Ok(()), |news| Err(Error::new(Remote, news)))
+    }
+
+    fn explain(&self, comm: &Observer) -> Option<String> {
+        let _ = self
+            .muted
+            .as_ref()
+            .map(|muted| muted.lock().unwrap().recv());
+        Some(format!(
+            "only rank {} reached op {}",
+            comm.rank(),
+            comm.flight_record()?.ops().len()
+        ))
+    }
+
+    fn approves_ops(&self) -> bool {
+        self.count.is_some()
+    }
+
+    fn approve(&self, ops: &[(Observer, OpRecord)]) -> Result<()> {
+        match ops.iter().find(|(_, op)| Some(op.count()) != self.count) {
+            Some((_, op)) => Err(Error::new(
+                InvalidArgument,
+                format!("no to #{}", op.number()),
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+fn supervised(supervisor: &Arc<Scripted>, config: Config) -> Rig {
+    Rig::on(
+        Machine::builder(2).silent(true).build().unwrap(),
+        &config.supervisor(supervisor.clone()),
+    )
+}
+
+#[test]
+fn its_news_fails_pending_ops_and_inits() {
+    for (news, kind, phrase) in [
+        ("rank 1 died", Remote, "rank 1 died"),
+        ("panic", Aborted, "supervisor panicked"),
+    ] {
+        let supervisor = Arc::new(Scripted::default());
+        let rig = supervised(&supervisor, Config::default());
+        let event = rig.comms[0].barrier(&rig.streams[0]).start().unwrap();
+        *supervisor.news.lock().unwrap() = Some(news);
+        expect_error(bounded(|| event.wait()), kind, &["barrier #2", phrase]);
+        let (id, config) = (
+            rig.runtime.unique_id().unwrap(),
+            Config::default().supervisor(supervisor),
+        );
+        expect_error(
+            bounded(|| Communicator::init(rig.comms[0].device(), &id, 0, 2, &config)),
+            kind,
+            &[phrase],
+        );
+    }
+}
+
+#[test]
+fn its_explanation_joins_a_timeout_but_is_not_waited_for_long() {
+    let rig = supervised(&Arc::default(), short());
+    assert_times_out(&["only rank 0 reached op 2"], || {
+        rig.comms[0].barrier(&rig.streams[0]).wait()
+    });
+
+    let (_mute, muted) = mpsc::channel();
+    let rig = supervised(
+        &Arc::new(Scripted {
+            muted: Some(Mutex::new(muted)),
+            ..Scripted::default()
+        }),
+        short(),
+    );
+    assert_times_out(&["barrier #2"], || {
+        rig.comms[0].barrier(&rig.streams[0]).wait()
+    });
+}
+
+#[test]
+fn an_op_that_it_refuses_does_not_reach_nccl() {
+    let rig = supervised(
+        &Arc::new(Scripted {
+            count: Some(1),
+            ..Scripted::default()
+        }),
+        Config::default(),
+    );
+    let before = rig.machine.stats().nccl_ops;
+    let refused = rig.comms[0]
+        .broadcast_in_place(&mut rig.buffer(0, &[1, 2]), 0)
+        .enqueue();
+    assert!(!expect_error(refused, InvalidArgument, &["broadcast at", "no to #2"]).is_fatal());
+    assert_eq!(rig.machine.stats().nccl_ops, before);
+    rig.comms[0].check().unwrap();
+}
