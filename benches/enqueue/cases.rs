@@ -95,9 +95,10 @@ fn raw(rig: &Rig, ops: usize) -> Cost {
 }
 
 fn out_of_place(rig: &Rig, ops: usize) -> Cost {
+    let comm = &rig.comm;
     let (src, mut dst) = (rig.buffer(), rig.buffer());
     measure(rig, ops, 1, move || {
-        black_box(&rig.comm)
+        black_box(comm)
             .all_reduce(black_box(&src), black_box(&mut dst), black_box(Sum))
             .enqueue()
             .unwrap();
@@ -105,9 +106,10 @@ fn out_of_place(rig: &Rig, ops: usize) -> Cost {
 }
 
 fn in_place(rig: &Rig, ops: usize) -> Cost {
+    let comm = &rig.comm;
     let mut buffer = rig.buffer();
     measure(rig, ops, 1, move || {
-        black_box(&rig.comm)
+        black_box(comm)
             .all_reduce_in_place(black_box(&mut buffer), black_box(Sum))
             .enqueue()
             .unwrap();
@@ -115,10 +117,10 @@ fn in_place(rig: &Rig, ops: usize) -> Cost {
 }
 
 fn grouped(rig: &Rig, ops: usize) -> Cost {
+    let comm = &rig.comm;
     let mut buffers: [_; 16] = array::from_fn(|_| rig.buffer());
     measure(rig, ops, buffers.len(), move || {
-        let op =
-            |buffer| black_box(&rig.comm).all_reduce_in_place(black_box(buffer), black_box(Sum));
+        let op = |buffer| black_box(comm).all_reduce_in_place(black_box(buffer), black_box(Sum));
         group(buffers.iter_mut().map(op)).unwrap();
     })
 }
