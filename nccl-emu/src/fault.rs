@@ -39,8 +39,8 @@ pub enum Fault {
         /// Which allocation.
         nth: u64,
     },
-    /// The next init fails with NCCL's code and words. The other ranks go on waiting for this
-    /// one, and fail when the faults are cleared.
+    /// The next init fails with NCCL's code and words. The other ranks, but for those in the
+    /// same group, go on waiting for this one, and fail when the faults are cleared.
     FailInit(InitFailure),
     /// `ncclCommDestroy` and `ncclCommAbort` don't return until the faults are cleared.
     HangTeardown,

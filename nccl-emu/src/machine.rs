@@ -24,6 +24,7 @@ struct Inner {
     ordinals: Range<i32>,
     settings: Settings,
     devices: Vec<Arc<Device>>,
+    pid: u32,
 }
 
 impl Machine {
@@ -49,6 +50,7 @@ impl Machine {
             ordinals,
             settings,
             devices,
+            pid: std::process::id(),
         }))
     }
 
@@ -115,7 +117,12 @@ impl Inner {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.clear_faults();
+        if self.pid == std::process::id() {
+            self.clear_faults();
+        } else {
+            // A forked child shares its parent's memory, and may have inherited a held lock.
+            std::mem::forget(std::mem::take(&mut self.devices));
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::thread;
 
 use nccl_sys::{ncclInternalError, ncclRemoteError};
@@ -228,37 +228,40 @@ fn finish(
             comm.job_ended();
         }
     };
-    in_background(work)
+    in_background(work);
+    Err(Failure::IN_PROGRESS)
 }
 
 /// Where no thread can be had the work is done on the spot, as NCCL may also finish at once.
-fn in_background(work: impl FnOnce() + Send + 'static) -> Result {
-    let (sender, receiver) = std::sync::mpsc::channel::<Box<dyn FnOnce() + Send>>();
+fn in_background(work: impl FnOnce() + Send + 'static) {
+    let (sender, receiver) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
     let _ = thread::Builder::new()
         .name("nccl-emu-job".into())
         .spawn(move || receiver.recv().map(|work| work()));
     if let Err(unsent) = sender.send(Box::new(work)) {
         unsent.0();
     }
-    Err(Failure::IN_PROGRESS)
 }
 
 fn run_jobs(mut jobs: Vec<Job>) -> Result {
-    let Some(last) = jobs.pop() else {
-        return Ok(());
-    };
-    let (sender, results) = std::sync::mpsc::channel();
+    if jobs.len() < 2 {
+        return jobs.pop().map_or(Ok(()), Job::run);
+    }
+    let setups = jobs.iter().filter(|job| !job.teardown);
+    let flags: Vec<_> = setups.map(|job| job.comm.flag.clone()).collect();
+    let (sender, results) = mpsc::channel();
     for job in jobs {
         let sender = sender.clone();
-        let _ = in_background(move || drop(sender.send(job.run())));
+        in_background(move || drop(sender.send(job.run())));
     }
     drop(sender);
-    let own = last.run();
+    // As in NCCL, one job's failure ends the others.
+    let failures = results.into_iter().filter_map(Result::err);
+    let failures = failures.inspect(|_| flags.iter().for_each(|flag| flag.pulse()));
     // The cause is a better answer than what the other ranks heard of it.
-    let failures = results.into_iter().chain([own]).filter_map(Result::err);
-    failures
-        .min_by_key(|failure| failure.code == ncclRemoteError)
-        .map_or(Ok(()), Err)
+    let cause =
+        failures.min_by_key(|failure| [ncclRemoteError, ncclInternalError].contains(&failure.code));
+    cause.map_or(Ok(()), Err)
 }
 
 fn launch(mut kernels: Vec<Kernel>) -> Result {

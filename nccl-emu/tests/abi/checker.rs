@@ -241,7 +241,8 @@ fn a_send_that_meets_a_collective_is_named_whether_or_not_they_are_connected() {
 
 #[test]
 fn a_peer_that_has_left_is_a_remote_error() {
-    let ways: [(&str, fn(&Rank) -> _); 3] = [
+    type Leave = fn(&Rank) -> ncclResult_t;
+    let ways: [(&str, Leave); 3] = [
         ("aborted", Rank::abort),
         ("revoked", Rank::revoke),
         ("destroyed", Rank::destroy),

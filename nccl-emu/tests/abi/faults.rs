@@ -140,3 +140,17 @@ fn teardown_hangs_until_the_faults_are_cleared() {
     });
     assert_eq!(machine.stats().communicators, 0);
 }
+
+#[test]
+fn a_failed_init_ends_the_others_of_its_group() {
+    let machine = checking(3);
+    machine
+        .inject(1, Fault::FailInit(InitFailure::SharedMemory))
+        .unwrap();
+    let (mut comms, devices) = ([null_mut(); 3], machine.ordinals().collect::<Vec<_>>());
+    assert_eq!(
+        nccl!(ncclCommInitAll(comms.as_mut_ptr(), 3, devices.as_ptr())),
+        ncclSystemError
+    );
+    assert_eq!((comms, machine.stats().communicators), ([null_mut(); 3], 0));
+}

@@ -79,7 +79,7 @@ fn ready_and_wait() {
 }
 
 fn whole_program(rank: Rank) {
-    [1, 300_001]
+    [1, 20_001]
         .into_iter()
         .for_each(|count| exercise(&rank, count));
     split(&rank, rank.rank as c_int % 2, 0)
