@@ -1,7 +1,38 @@
-//! Joining a job.
+//! Join an NCCL job with one line, under torchrun, mpirun, Slurm, `nccl-rs run` or no launcher.
+//!
+//! ```
+//! use nccl::{Config, DeviceBuffer, ReduceOp::Sum, Stream};
+//! use nccl_launch::Job;
+//!
+//! let job = Job::from_env()?;
+//! let comm = job.communicator(&Config::default())?;
+//!
+//! let mut ones = DeviceBuffer::from_slice(&Stream::new(job.device())?, &[1u32; 8])?;
+//! let step = comm.all_reduce_in_place(&mut ones, Sum).wait();
+//! // `Ok` only if the step succeeded on every rank.
+//! job.verdict(step)?;
+//! assert_eq!(ones.to_vec()?, [job.size() as u32; 8]);
+//! # Ok::<(), nccl::Error>(())
+//! ```
+//!
+//! NCCL does not notice a dead peer on the same host, and says nothing when it hangs. A [`Job`]
+//! does both:
+//!
+//! - When a rank is killed, the ops of every survivor fail within two seconds, with an error that
+//!   names the rank and its host. A frozen rank is named at the heartbeat timeout.
+//! - A timeout says which ranks are behind or differ, and where in the source they are.
+//!   [`JobBuilder::compare_ops`] refuses a mismatch before it is launched.
+//! - [`Job::verdict`] agrees on whether a step succeeded, and [`Job::recover`] gives the survivors
+//!   new ranks and a fresh communicator.
+//!
+//! The ranks meet in a [`Store`], which speaks the protocol of PyTorch's TCPStore. It is the
+//! launcher's if that has one, and otherwise a [`StoreServer`] in rank 0. [`Job::store`] shares it,
+//! and [`Job::barrier`], [`Job::broadcast`] and [`Job::all_gather`] move small data through it.
 
+mod job;
 mod launcher;
 mod store;
 
+pub use job::{Job, JobBuilder};
 pub use launcher::{Endpoint, FIRST_FAILURE_KEY};
 pub use store::{Store, StoreOptions, StoreServer};

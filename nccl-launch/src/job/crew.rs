@@ -1,0 +1,215 @@
+//! The ranks of a job as one process sees them, and how they agree on something.
+
+use std::panic::Location;
+use std::sync::{Arc, Mutex};
+
+use nccl::{Error, Result};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::leave::Presence;
+use super::membership::{Membership, Who};
+use super::news::News;
+use super::record::{Fault, Record, Text, decode, encode};
+use super::round::{Channel, Patience};
+use super::session::Session;
+use super::settings::Settings;
+use super::{during, invalid, lock, ranks, remote};
+use crate::launcher::{Meeting, Placement};
+use crate::store::Store;
+
+pub(super) struct Crew {
+    pub company: Company,
+    pub membership: Arc<Membership>,
+    pub host: Text,
+    pub settings: Settings,
+    channel: Mutex<Channel>,
+}
+
+pub(super) enum Company {
+    /// A job of one meets nobody until it is asked for its store.
+    Alone {
+        placement: Box<Placement>,
+        meeting: Mutex<Option<Box<(Store, Meeting)>>>,
+    },
+    Others(Presence),
+}
+
+/// One rank's call. All kinds share one sequence of rounds, so that a mix-up is found.
+#[derive(Serialize, Deserialize)]
+struct Call {
+    name: Text,
+    site: Text,
+    body: Result<ByteBuf, Fault>,
+}
+
+impl Crew {
+    pub fn new(
+        company: Company,
+        membership: Arc<Membership>,
+        host: Text,
+        settings: Settings,
+    ) -> Self {
+        Self {
+            company,
+            channel: channel_of(&membership),
+            membership,
+            host,
+            settings,
+        }
+    }
+
+    pub fn session(&self) -> Option<&Arc<Session>> {
+        match &self.company {
+            Company::Alone { .. } => None,
+            Company::Others(presence) => Some(&presence.0),
+        }
+    }
+
+    pub fn adopt(&mut self, membership: Membership) {
+        self.channel = channel_of(&membership);
+        self.membership = Arc::new(membership);
+        if let Some(session) = self.session() {
+            *lock(&session.membership) = self.membership.clone();
+        }
+    }
+
+    /// This rank, as others should name it.
+    pub fn name(&self) -> String {
+        let launched = self.membership.members[self.membership.rank];
+        self.membership.name(&Who {
+            launched,
+            host: self.host.clone(),
+        })
+    }
+
+    /// Ends this membership, so that no rank goes on waiting in it.
+    pub fn fail_step(&self, cause: &Error) {
+        if let Some(session) = self
+            .session()
+            .filter(|session| session.check(&self.membership).is_ok())
+        {
+            // A refusal would leave a communicator looking usable.
+            let cause = if cause.is_fatal() {
+                cause.clone()
+            } else {
+                remote(cause)
+            };
+            let _ = self.membership.failed_step.set(cause.clone());
+            let news = News::StepFailed {
+                generation: self.membership.generation,
+                fault: cause.into(),
+            };
+            // Without the store, the others fail at their next call to it.
+            let _ = session.post(&session.hasty_store(), news);
+        }
+    }
+
+    /// Fails the next round on every rank. Returns the reason that all get.
+    pub fn veto(&self, reason: Error) -> Error {
+        let Some(session) = self.session() else {
+            return reason;
+        };
+        let reason = session.check(&self.membership).err().unwrap_or(reason);
+        if session.is_forked() {
+            return reason;
+        }
+        lock(&self.channel).veto(&self.patience(session, &|| Ok(None)), reason)
+    }
+
+    fn patience<'a>(
+        &'a self,
+        session: &'a Session,
+        obstacle: &'a dyn Fn() -> Result<Option<Error>>,
+    ) -> Patience<'a> {
+        Patience {
+            session,
+            membership: &self.membership,
+            timeout: self.settings.timeout,
+            obstacle,
+        }
+    }
+
+    /// Gives every rank what `decide` makes of all ranks' values, or else the same error.
+    #[track_caller]
+    pub fn agree<T: Record, R: Record>(
+        &self,
+        name: &str,
+        own: Result<T>,
+        decide: impl FnOnce(Vec<T>) -> Result<R>,
+    ) -> Result<R> {
+        let site = site();
+        let agreed = self.agree_at(name, &site, own, decide);
+        agreed.map_err(|error| during(error, format!("{name} at {site}")))
+    }
+
+    pub fn agree_at<T: Record, R: Record>(
+        &self,
+        name: &str,
+        site: &str,
+        own: Result<T>,
+        decide: impl FnOnce(Vec<T>) -> Result<R>,
+    ) -> Result<R> {
+        let Some(session) = self.session() else {
+            return decide(vec![own?]);
+        };
+        if let Err(failure) = session.check(&self.membership) {
+            return Err(self.veto(failure));
+        }
+        let own = own.map_err(|error| during(error, self.name()));
+        let call = Call {
+            name: Text::of(name),
+            site: Text::of(site),
+            body: own.map(|value| encode(&value).into()).map_err(Fault::from),
+        };
+        let decide = |calls: Vec<Call>| {
+            check_alike(&calls)?;
+            decide(
+                calls
+                    .into_iter()
+                    .map(|call| decode(&call.body?))
+                    .collect::<Result<_>>()?,
+            )
+        };
+        let departure = || session.departure(&self.membership);
+        let (patience, mut channel) = (self.patience(session, &departure), lock(&self.channel));
+        channel.arrive(&patience, call, decide)?;
+        channel.finish(&patience)
+    }
+}
+
+fn channel_of(membership: &Membership) -> Mutex<Channel> {
+    Mutex::new(Channel::new(
+        membership.key("round"),
+        membership.rank,
+        membership.members.len(),
+    ))
+}
+
+/// Where the user's program made the call.
+#[track_caller]
+pub(super) fn site() -> String {
+    let caller = Location::caller();
+    format!("{}:{}", caller.file(), caller.line())
+}
+
+fn check_alike(calls: &[Call]) -> Result<()> {
+    if calls.iter().all(|call| call.name == calls[0].name) {
+        return Ok(());
+    }
+    let groups = ranks::groups(
+        calls
+            .iter()
+            .map(|call| (&call.name, &call.site))
+            .enumerate(),
+    );
+    Err(invalid(ranks::list(groups.iter().map(
+        |(who, (name, site))| {
+            format!(
+                "{} {} at {name} ({site})",
+                ranks::name(who),
+                ranks::number(who, "is", "are")
+            )
+        },
+    ))))
+}

@@ -1,0 +1,69 @@
+//! Who is in the job between two recoveries.
+
+use std::sync::OnceLock;
+
+use nccl::Error;
+use serde::{Deserialize, Serialize};
+
+use super::record::Text;
+
+/// A process, by the rank that it was launched with. That never changes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Who {
+    pub launched: usize,
+    pub host: Text,
+}
+
+#[derive(Debug)]
+pub(super) struct Membership {
+    /// The number of recoveries so far.
+    pub generation: u64,
+    /// The launched rank of each member, ascending.
+    pub members: Vec<usize>,
+    /// This process's index in `members`.
+    pub rank: usize,
+    /// A failed verdict, which this rank may know of before it is in the news.
+    pub failed_step: OnceLock<Error>,
+}
+
+impl Membership {
+    /// All the ranks that were launched.
+    pub fn first(rank: usize, size: usize) -> Self {
+        Self {
+            generation: 0,
+            members: (0..size).collect(),
+            rank,
+            failed_step: OnceLock::new(),
+        }
+    }
+
+    /// `None` unless `me` is among the members.
+    pub fn new(generation: u64, members: Vec<usize>, me: usize) -> Option<Self> {
+        let rank = members.binary_search(&me).ok()?;
+        Some(Self {
+            generation,
+            members,
+            rank,
+            failed_step: OnceLock::new(),
+        })
+    }
+
+    pub fn rank_of(&self, launched: usize) -> Option<usize> {
+        self.members.binary_search(&launched).ok()
+    }
+
+    pub fn name(&self, who: &Who) -> String {
+        let Who { launched, host } = who;
+        match self.rank_of(*launched) {
+            Some(rank) if rank != *launched => {
+                format!("rank {rank} (launched as rank {launched}) on host {host}")
+            }
+            _ => format!("rank {launched} on host {host}"),
+        }
+    }
+
+    /// A key that belongs to this membership alone.
+    pub fn key(&self, name: &str) -> String {
+        format!("{}/{name}", self.generation)
+    }
+}

@@ -1,0 +1,254 @@
+//! A job: its ranks, how they find and watch each other, and how they go on after a failure.
+//!
+//! `join` admits the ranks and `device` checks their devices. From then on a `session` watches the
+//! neighbours on a `ring` of direct connections, and shares failures as `news` in the store. The
+//! collective calls of `host` are `round`s of agreement there. A `supervisor` ties each
+//! communicator to all this, and `explain`s its timeouts.
+
+mod builder;
+mod compare;
+mod crew;
+mod device;
+mod explain;
+mod host;
+mod join;
+mod leave;
+mod link;
+mod machine;
+mod membership;
+mod news;
+mod patrol;
+mod progress;
+mod ranks;
+mod record;
+mod recover;
+mod ring;
+mod round;
+mod session;
+mod settings;
+mod supervisor;
+
+use std::fmt::{self, Display};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use nccl::{Communicator, Config, Device, Error, ErrorKind, Result, Runtime, UniqueId};
+
+pub use builder::JobBuilder;
+use crew::{Company, Crew};
+use join::Seat;
+use record::fresh_token;
+use supervisor::Warden;
+
+use crate::launcher;
+use crate::store::{Store, StoreOptions};
+
+/// How often a rank that waits looks at what else could end the wait.
+const GLANCE: Duration = Duration::from_millis(200);
+/// How long a rank waits for another to pass on what it knows.
+const GRACE: Duration = Duration::from_secs(2);
+/// The part of a run's store that is the user's.
+const USER_PREFIX: &str = "user";
+
+/// This process's part in a job: its rank, its device, and a line to the other ranks.
+///
+/// While it lives, the ranks watch each other. When one is killed, the ops of every survivor fail
+/// within two seconds with an error that names it, and the survivors may [`recover`](Self::recover).
+///
+/// A rank leaves the job when its `Job` and all its communicators are dropped, or when it exits
+/// with status 0. That is no failure, but a rank that then waits for it is told. A panic that drops
+/// the `Job`, or `exit` with another status, is a failure.
+///
+/// Threads may share it; their collective calls take turns. A process joins once.
+pub struct Job {
+    device: Device,
+    seat: Seat,
+    crew: Crew,
+}
+
+impl Job {
+    /// Joins the job that the launcher's variables describe, and waits until all ranks have. With
+    /// no launcher it is a job of one, which opens no socket.
+    ///
+    /// # Errors
+    ///
+    /// `Timeout` names the ranks that never arrived. `InvalidArgument` is for a bad variable, two
+    /// processes with one rank, ranks that disagree on the size or the runtime, a local rank with no
+    /// device, two ranks on one device, or emulated ranks on different hosts. `Unavailable` is for a
+    /// port in use or a missing library.
+    pub fn from_env() -> Result<Self> {
+        Self::builder().join()
+    }
+
+    /// Starts from the same settings as [`from_env`](Self::from_env), to change some.
+    pub fn builder() -> JobBuilder {
+        JobBuilder::default()
+    }
+
+    /// This process's rank, from 0. A recovery can lower it.
+    pub fn rank(&self) -> usize {
+        self.crew.membership.rank
+    }
+
+    /// The number of ranks. A recovery can lower it.
+    pub fn size(&self) -> usize {
+        self.crew.membership.members.len()
+    }
+
+    /// For each rank, the rank that it was launched with.
+    pub fn members(&self) -> &[usize] {
+        &self.crew.membership.members
+    }
+
+    /// How many memberships the job has had before this one: 0 until it first recovers.
+    pub fn generation(&self) -> u64 {
+        self.crew.membership.generation
+    }
+
+    /// This process's number on its host, as it was launched.
+    pub fn local_rank(&self) -> usize {
+        self.seat.local_rank
+    }
+
+    /// The number of ranks that were launched on this host.
+    pub fn local_size(&self) -> usize {
+        self.seat.local_size
+    }
+
+    /// This rank's device. Joining does not [make it current](Device::make_current).
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The runtime of this rank's device.
+    pub fn runtime(&self) -> &Runtime {
+        self.device.runtime()
+    }
+
+    /// Fails if a rank is lost or a [`verdict`](Self::verdict) has failed, until the job
+    /// [`recover`](Self::recover)s. It does not wait, so a long computation can ask now and then.
+    pub fn check(&self) -> Result<()> {
+        self.crew
+            .session()
+            .map_or(Ok(()), |session| session.check(&self.crew.membership))
+    }
+
+    /// The job's store, with the job's timeout. Its keys are this run's alone: it shows none from
+    /// before a restart. Unlike the job's own calls, its waits are not ended by a lost rank.
+    ///
+    /// # Errors
+    ///
+    /// A job of one connects, or starts a store on loopback, at the first call, and that can fail.
+    pub fn store(&self) -> Result<Store> {
+        let timeout = self.crew.settings.timeout;
+        let of_run = match &self.crew.company {
+            Company::Others(presence) => presence.0.store.clone(),
+            Company::Alone { placement, meeting } => match &mut *lock(meeting) {
+                Some(met) => met.0.clone(),
+                unmet => {
+                    let meeting =
+                        launcher::meet(placement, &StoreOptions::default().timeout(timeout))?;
+                    let store = join::of_run(&meeting.store, fresh_token()?);
+                    unmet.insert(Box::new((store, meeting))).0.clone()
+                }
+            },
+        };
+        Ok(of_run.with_prefix(USER_PREFIX).with_timeout(timeout))
+    }
+
+    /// Makes a communicator of all ranks, on this rank's device. All ranks must call it, and may do
+    /// so more than once.
+    ///
+    /// The job supervises it and those split from it, in place of any supervisor in `config`. Their
+    /// ops fail when a rank is lost, gives the communicator up, or closes it too early, and a
+    /// timeout says which ranks are behind or differ.
+    ///
+    /// # Errors
+    ///
+    /// As for [`barrier`](Self::barrier) and [`Communicator::init`]. If the init fails on one rank,
+    /// those that wait for it get its error.
+    #[track_caller]
+    pub fn communicator(&self, config: &Config) -> Result<Communicator> {
+        let (crew, rank, size) = (&self.crew, self.rank(), self.size());
+        let fresh = || {
+            Ok((
+                self.runtime().unique_id()?.to_bytes().to_vec(),
+                fresh_token()? as u64,
+            ))
+        };
+        let own = (rank == 0).then(fresh).transpose();
+        let first = |all: Vec<_>| Ok(all.into_iter().flatten().next().unwrap_or_default());
+        let (id, init_key): (Vec<u8>, u64) = crew.agree("communicator", own, first)?;
+        let init = |config| {
+            Communicator::init(
+                &self.device,
+                &UniqueId::try_from(&id[..])?,
+                rank,
+                size,
+                config,
+            )
+        };
+        let Some(session) = crew.session() else {
+            return init(config);
+        };
+        let config = config.clone().supervisor(Arc::new(Warden {
+            session: session.clone(),
+            membership: crew.membership.clone(),
+            init_key,
+            ready: AtomicBool::new(false),
+        }));
+        init(&config).inspect_err(|error| {
+            let cause = remote(format!(
+                "{} could not make the communicator: {error}",
+                crew.name()
+            ));
+            session.give_up(&crew.membership, init_key, cause);
+        })
+    }
+}
+
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Job")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .field("local_rank", &self.local_rank())
+            .field("generation", &self.generation())
+            .field("device", &self.device)
+            .finish()
+    }
+}
+
+fn invalid(message: impl Display) -> Error {
+    Error::new(ErrorKind::InvalidArgument, message)
+}
+
+fn remote(message: impl Display) -> Error {
+    Error::new(ErrorKind::Remote, message)
+}
+
+fn timeout(message: impl Display) -> Error {
+    Error::new(ErrorKind::Timeout, message)
+}
+
+/// Puts what was being done, or where, before the cause.
+fn during(error: Error, what: impl Display) -> Error {
+    Error::new(error.kind(), format!("{what}: {error}"))
+}
+
+/// A panic elsewhere must not keep a rank from leaving.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    let started = thread::Builder::new().name(name.to_owned()).spawn(work);
+    started.map(drop).map_err(|error| {
+        Error::new(
+            ErrorKind::Unavailable,
+            format!("cannot start the thread {name}: {error}"),
+        )
+    })
+}

@@ -1,0 +1,201 @@
+//! What the ranks write for each other: a version byte, then the value in postcard's encoding.
+//! Whoever can reach the store can write there, so nothing that is read is trusted.
+
+use std::fmt::{self, Display};
+use std::time::Duration;
+
+use nccl::{Error, ErrorKind, Result};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::store::Store;
+
+const VERSION: u8 = 1;
+/// The most characters of a [`Text`].
+const TEXT_LIMIT: usize = 4000;
+/// The most keys in one request, well below what PyTorch's server takes.
+pub(super) const KEYS_PER_REQUEST: usize = 1024;
+
+pub(super) trait Record: Serialize + DeserializeOwned {}
+
+impl<T: Serialize + DeserializeOwned> Record for T {}
+
+pub(super) fn encode(value: &impl Record) -> Vec<u8> {
+    postcard::to_extend(value, vec![VERSION]).expect("every record has a known length")
+}
+
+pub(super) fn decode<T: Record>(bytes: &[u8]) -> Result<T> {
+    let flaw = match bytes.split_first() {
+        Some((&VERSION, rest)) => match postcard::take_from_bytes(rest) {
+            Ok((value, [])) => return Ok(value),
+            _ => "is garbled".to_owned(),
+        },
+        Some((version, _)) => format!("has version {version}, and this build reads {VERSION}"),
+        None => "is empty".to_owned(),
+    };
+    let message = format!("a record of the job {flaw}; all ranks need the same nccl-launch");
+    Err(Error::new(ErrorKind::Remote, message))
+}
+
+/// A store of records.
+pub(super) trait Records {
+    fn put(&self, key: &str, value: &impl Record) -> Result<()>;
+    fn peek<T: Record>(&self, key: &str) -> Result<Option<T>>;
+    fn peek_within<T: Record>(&self, key: &str, limit: Duration) -> Result<Option<T>>;
+    /// Of all who call this for one key, the first decides, and all return its value.
+    fn claim<T: Record>(&self, key: &str, value: &T) -> Result<T>;
+    /// The values of keys that all exist.
+    fn fetch_all(&self, keys: &[String]) -> Result<Vec<Vec<u8>>>;
+    /// The indices of the keys that do not exist.
+    fn missing(&self, keys: &[String]) -> Result<Vec<usize>>;
+}
+
+impl Records for Store {
+    fn put(&self, key: &str, value: &impl Record) -> Result<()> {
+        self.set(key, &encode(value))
+    }
+
+    fn peek<T: Record>(&self, key: &str) -> Result<Option<T>> {
+        self.try_get(key)?.map(|bytes| decode(&bytes)).transpose()
+    }
+
+    fn peek_within<T: Record>(&self, key: &str, limit: Duration) -> Result<Option<T>> {
+        if self.wait_for(&[key], limit)? {
+            self.peek(key)
+        } else {
+            Ok(None)
+        }
+    }
+
+    fn claim<T: Record>(&self, key: &str, value: &T) -> Result<T> {
+        decode(&self.compare_set(key, b"", &encode(value))?)
+    }
+
+    fn fetch_all(&self, keys: &[String]) -> Result<Vec<Vec<u8>>> {
+        let mut values = Vec::with_capacity(keys.len());
+        for keys in keys.chunks(KEYS_PER_REQUEST) {
+            values.extend(self.multi_get(keys)?);
+        }
+        Ok(values)
+    }
+
+    fn missing(&self, keys: &[String]) -> Result<Vec<usize>> {
+        let mut missing = Vec::new();
+        for (index, key) in keys.iter().enumerate() {
+            if self.try_get(key)?.is_none() {
+                missing.push(index);
+            }
+        }
+        Ok(missing)
+    }
+}
+
+/// Words from another rank, safe to print: of bounded length, and with no control characters.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(from = "String")]
+pub(super) struct Text(String);
+
+impl Text {
+    pub fn of(words: impl Display) -> Self {
+        Self::from(words.to_string())
+    }
+}
+
+impl From<String> for Text {
+    fn from(words: String) -> Self {
+        let printable = |c: char| if c.is_control() { ' ' } else { c };
+        Self(words.chars().take(TEXT_LIMIT).map(printable).collect())
+    }
+}
+
+impl Display for Text {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// An error on its way to other ranks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Fault {
+    class: Class,
+    text: Text,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+enum Class {
+    Remote,
+    Timeout,
+    InvalidArgument,
+    Unavailable,
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        let class = match error.kind() {
+            ErrorKind::Timeout => Class::Timeout,
+            ErrorKind::InvalidArgument => Class::InvalidArgument,
+            ErrorKind::Unavailable => Class::Unavailable,
+            _ => Class::Remote,
+        };
+        Self {
+            class,
+            text: Text::of(error),
+        }
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        let kind = match fault.class {
+            Class::Remote => ErrorKind::Remote,
+            Class::Timeout => ErrorKind::Timeout,
+            Class::InvalidArgument => ErrorKind::InvalidArgument,
+            Class::Unavailable => ErrorKind::Unavailable,
+        };
+        Error::new(kind, fault.text)
+    }
+}
+
+impl Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.text.fmt(f)
+    }
+}
+
+/// A number that no other run has, and that cannot be guessed.
+pub(super) fn fresh_token() -> Result<u128> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).map_err(|error| {
+        Error::new(
+            ErrorKind::Unavailable,
+            format!("the system gives no random numbers: {error}"),
+        )
+    })?;
+    Ok(u128::from_le_bytes(bytes))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn other_versions_and_cut_or_padded_records_are_errors() {
+        let bytes = encode(&(7u64, Text::of("gpu08")));
+        let read = |bytes: &[u8]| decode::<(u64, Text)>(bytes);
+        assert_eq!(read(&bytes).unwrap(), (7, Text::of("gpu08")));
+        for length in 0..bytes.len() {
+            assert!(read(&bytes[..length]).is_err());
+        }
+        assert!(read(&[&bytes[..], &[0]].concat()).is_err());
+        let newer = read(&[&[2], &bytes[1..]].concat()).unwrap_err();
+        assert!(newer.to_string().contains("version 2"), "{newer}");
+    }
+
+    #[test]
+    fn foreign_text_is_cut_and_loses_its_control_characters() {
+        let raw = format!("a\x1b[2J\n{}", "b".repeat(10_000));
+        let text = decode::<Text>(&encode(&raw)).unwrap().to_string();
+        assert!(text.starts_with("a [2J b"));
+        assert_eq!(text.len(), TEXT_LIMIT);
+    }
+}
