@@ -2,6 +2,7 @@
 
 mod bindings;
 mod fetch;
+mod gpu_bundle;
 mod wheels;
 
 use std::path::Path;
@@ -19,12 +20,15 @@ enum Task {
     Fetch,
     /// Regenerate the checked-in bindings from the fetched headers (needs libclang)
     Bindings,
+    /// Pack tests and examples into gpu-bundle/, for a GPU host that has no Rust
+    GpuBundle,
 }
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Fetch => fetch::run(),
         Task::Bindings => bindings::run(),
+        Task::GpuBundle => gpu_bundle::run(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

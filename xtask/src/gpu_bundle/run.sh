@@ -1,0 +1,154 @@
+#!/usr/bin/env bash
+# Runs the tests and examples of nccl-rs on this machine's GPUs, and writes one report.
+#
+# usage: run.sh [REPORT]      REPORT is report.txt beside this script unless given
+#
+# NCCL and cudart come from the wheels of the Python on PATH, unless NCCL_RS_LIBNCCL and
+# NCCL_RS_LIBCUDART name them. NCCL_RS_RUNTIME=emu runs everything on the emulator instead.
+# The exit status is 0 if no step failed, 1 if one did, and 2 if none could start.
+set -u
+
+# Seconds for all steps together. With the grace that a stopped step gets, it is under 8 minutes.
+readonly BUDGET=450
+
+# The steps, most telling first. The number is a step's own limit in seconds.
+steps() {
+    step 40 examples/ring_allreduce
+    step 30 examples/ring_allreduce --count 1000003
+    step 30 examples/thread_per_rank
+    step 30 examples/process_per_rank
+    tests 40 conformance any_runtime::one_rank
+    tests 70 conformance any_runtime::processes::ranks_2
+    tests 90 api any_runtime ${gpu_only:+"$gpu_only"}
+    tests 90 conformance any_runtime::processes::ranks_3
+    tests 150 failures any_runtime ${gpu_only:+"$gpu_only"}
+    tests 110 conformance any_runtime::processes::ranks_4
+    tests 240 conformance any_runtime::processes::ranks_8
+    if [[ $gpus == 1 ]]; then
+        record skipped 0 "the steps with a thread per rank: on one GPU, ranks must be processes"
+    else
+        step 90 examples/lose_a_rank
+        tests 60 conformance any_runtime::every_device
+        tests 120 conformance any_runtime::threads
+        tests 120 conformance any_runtime::mixed
+    fi
+}
+
+# step SECONDS PROGRAM ARGUMENTS...
+step() {
+    local limit=$1 started=$SECONDS result
+    shift
+    ((limit > BUDGET - SECONDS)) && limit=$((BUDGET - SECONDS))
+    if ((limit <= 0)); then
+        record FAILED 0 "$* (no time was left to start it)"
+        return
+    fi
+    printf '\n== %s\n' "$*" >>"$report"
+    # Through a file and not a pipe, which a stuck process could hold open.
+    timeout --kill-after=5 "$limit" "$bundle/$1" "${@:2}" </dev/null >"$log" 2>&1
+    result=$?
+    tail -c 262144 "$log" >>"$report"
+    if ((result == 124)); then
+        record FAILED $((SECONDS - started)) "$* (stopped at its limit of $limit s)"
+    elif ((result != 0)); then
+        record FAILED $((SECONDS - started)) "$* (exit status $result)"
+    elif grep -q '^test result: ok. 0 passed' "$log"; then
+        record FAILED $((SECONDS - started)) "$* (no test has such a name)"
+    else
+        record passed $((SECONDS - started)) "$*"
+    fi
+}
+
+# tests SECONDS BINARY FILTERS...
+tests() {
+    if [[ -e $bundle/tests/$2 ]]; then
+        step "$1" "tests/$2" "${@:3}" ${gpu_only:+--include-ignored}
+    else
+        record skipped 0 "tests/$2: not in this bundle"
+    fi
+}
+
+# record RESULT SECONDS WHAT
+record() {
+    summary+=("$(printf '%-8s%4d s  %s' "$@")")
+    [[ $1 == FAILED ]] && failures=$((failures + 1))
+    echo "${summary[-1]}" | tee -a "$report"
+}
+
+# Prints the first of the given files that is under nvidia/ on the Python path.
+in_wheels() {
+    local python folder file
+    for python in python3 python; do
+        while read -r folder; do
+            for file; do
+                [[ $folder == /* && -f $folder/nvidia/$file ]] && echo "$folder/nvidia/$file" && return
+            done
+        done < <(timeout 10 "$python" -c 'import sys; print(*sys.path, sep="\n")' 2>/dev/null)
+    done
+}
+
+# Without a wheel the variables stay empty, and the programs search as they always do.
+find_libraries() {
+    : "${NCCL_RS_LIBNCCL:=$(in_wheels nccl/lib/libnccl.so.2)}"
+    : "${NCCL_RS_LIBCUDART:=$(in_wheels cu13/lib/libcudart.so.13 cuda_runtime/lib/libcudart.so.12)}"
+    export NCCL_RS_LIBNCCL NCCL_RS_LIBCUDART
+}
+
+describe_host() {
+    echo "nccl-rs GPU bundle, report format 1"
+    echo "date: $(date -u +%FT%TZ)"
+    echo "host: $(uname -srm), $(getconf GNU_LIBC_VERSION), $(nproc) cores"
+    echo "runtime: $runtime"
+    if [[ $NCCL_RS_RUNTIME == cuda ]]; then
+        timeout 10 nvidia-smi --query-gpu=index,name,compute_cap,memory.total,driver_version \
+            --format=csv 2>&1
+    fi
+    env | grep -E '^(NCCL_(RS_|EMU_|DEBUG|SOCKET_|RAS_)|CUDA_VISIBLE_DEVICES=)' | sort
+}
+
+refuse() {
+    echo "run.sh: $1" >&2
+    exit 2
+}
+
+bundle=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+if (($# > 1)) || [[ ${1-} == -* ]]; then
+    refuse "the only argument is the path of the report: run.sh [REPORT]"
+fi
+report=${1:-$bundle/report.txt}
+{ true >"$report"; } 2>/dev/null || refuse "cannot write $report: name another path as the argument"
+log=$(mktemp) || refuse "cannot make a temporary file"
+trap 'rm -f "$log"' EXIT
+# Some ways of copying a folder lose the modes.
+chmod +x "$bundle"/{examples,tests}/* 2>/dev/null
+
+# Never left unset: a host whose driver is broken must fail, not pass on the emulator.
+choice=${NCCL_RS_RUNTIME-}
+choice=${choice//[[:space:]]/}
+case ${choice,,} in
+'' | cuda)
+    export NCCL_RS_RUNTIME=cuda NCCL_DEBUG=${NCCL_DEBUG:-WARN}
+    gpu_only=gpu_only
+    find_libraries
+    ;;
+emu)
+    export NCCL_RS_RUNTIME=emu
+    gpu_only=
+    ;;
+*) refuse "NCCL_RS_RUNTIME is '$NCCL_RS_RUNTIME', but must be cuda or emu" ;;
+esac
+export NCCL_SOCKET_IFNAME=lo NCCL_RAS_ENABLE=0 RUST_TEST_NOCAPTURE=1 RUST_TEST_THREADS=1
+
+# The example's first line names the runtime, and its second says how many devices it found.
+probe=$(NCCL_DEBUG='' timeout --kill-after=5 40 "$bundle/examples/ring_allreduce" --count 1 2>&1)
+runtime=${probe%%$'\n'*}
+gpus=$(sed -n 's/^ranks: \([0-9]*\),.*/\1/p' <<<"$probe")
+
+summary=()
+failures=0
+describe_host | tee -a "$report"
+steps
+verdict="${#summary[@]} steps in $SECONDS s, $failures failed"
+printf '%s\n' '' '== summary' "runtime: $runtime" "${summary[@]}" "$verdict" >>"$report"
+echo "$verdict; the report is $report"
+((failures == 0))
