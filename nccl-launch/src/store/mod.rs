@@ -5,6 +5,8 @@ mod client;
 mod greeting;
 mod options;
 mod server;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 pub use client::Store;

@@ -1,7 +1,7 @@
 //! The client: a pool of blocking connections, and views of it.
 
 mod calls;
-mod dial;
+pub(super) mod dial;
 mod link;
 
 use std::fmt::{self, Display};
@@ -294,14 +294,15 @@ impl Pool {
     }
 
     fn reconnect(&self, deadline: Instant) -> Result<Link> {
-        let (link, _) = dial::open(self.address, self.secret.as_ref(), deadline)?;
-        if link.instance != self.instance {
-            return Err(Error::new(
+        match dial::open(self.address, self.secret.as_ref(), deadline) {
+            Ok((link, _)) if link.instance == self.instance => Ok(link),
+            // The first server accepted our secret, so one that does not is another.
+            Err(cause) if cause.kind() != ErrorKind::InvalidArgument => Err(cause),
+            _ => Err(Error::new(
                 ErrorKind::Remote,
                 "another server has taken its place",
-            ));
+            )),
         }
-        Ok(link)
     }
 
     fn idle(&self) -> MutexGuard<'_, Vec<Link>> {

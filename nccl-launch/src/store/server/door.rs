@@ -11,7 +11,7 @@ use crate::store::wire::{MAGIC, Request};
 /// How far a connection has come.
 pub enum Stage {
     New,
-    /// It has sent the magic number.
+    /// It has sent the magic number, but the server has a secret or is full.
     Validated,
     Challenged(Box<[Challenge; 2]>),
     Admitted,
@@ -37,13 +37,15 @@ impl Door {
         self.secret.is_none()
     }
 
-    /// Answers a request of a connection that is not admitted yet, and gives its next stage.
+    /// Answers a greeting, or a request that comes before admission, and gives the next stage.
     pub fn knock(&self, stage: &Stage, request: Request, out: &mut Outbox) -> Result<Stage> {
         match (stage, request, &self.secret) {
             (Stage::New, Request::Validate(MAGIC), _) => Ok(Stage::Validated),
-            (Stage::Validated, Request::CompareSet(greeting::KEY, hello, _), _) => {
-                self.welcome(hello, out)
-            }
+            (
+                Stage::Validated | Stage::Admitted,
+                Request::CompareSet(greeting::KEY, hello, _),
+                _,
+            ) => self.welcome(hello, out),
             (
                 Stage::Challenged(challenges),
                 Request::CompareSet(greeting::KEY, proof, _),
@@ -56,12 +58,6 @@ impl Door {
                 }
                 out.put_blob(&auth::respond(secret, SERVER_ROLE, challenges));
                 Ok(Stage::Admitted)
-            }
-            (Stage::Validated, Request::Ping(nonce), _) => {
-                // PyTorch's client retries a closed connection until its timeout, but gives up at
-                // once on a wrong answer.
-                out.put(&(!nonce).to_le_bytes());
-                Ok(Stage::Refused)
             }
             _ => Ok(Stage::Refused),
         }

@@ -243,7 +243,6 @@ impl EventLoop {
             let max_frame = match connection.stage {
                 Stage::Refused => return bytes.len(),
                 Stage::Admitted => MAX_FRAME,
-                Stage::Validated if self.door.is_open() => MAX_FRAME,
                 _ => greeting::MAX_LEN,
             };
             if connection.outbox.len() >= TURN {
@@ -272,43 +271,50 @@ impl EventLoop {
 
     fn dispatch(&mut self, id: usize, request: Request) -> Result<()> {
         let connection = &mut self.connections.all[id];
-        if !matches!(connection.stage, Stage::Admitted) {
-            let validated = matches!(connection.stage, Stage::Validated);
-            let is_greeting = matches!(request, Request::CompareSet(greeting::KEY, ..));
-            connection.greeted |= validated && is_greeting;
-            let limit = self.limits.clients;
-            if !matches!(connection.stage, Stage::New) && self.clients.load(Relaxed) >= limit {
-                let reason = format!(
-                    "the server is at its limit of {limit} connections; see `ulimit -Hn` on its host"
-                );
-                return Err(Error::new(ErrorKind::Unavailable, reason));
-            }
-            if is_greeting || !validated || !self.door.is_open() {
-                let stage = self
-                    .door
-                    .knock(&connection.stage, request, &mut connection.outbox)?;
-                self.enter(id, stage);
-                return Ok(());
-            }
-            // PyTorch's clients do not greet: their first request admits them.
-            self.enter(id, Stage::Admitted);
+        let is_greeting = matches!(request, Request::CompareSet(greeting::KEY, ..));
+        let admitted = matches!(connection.stage, Stage::Admitted);
+        if admitted && !is_greeting {
+            return self
+                .engine
+                .execute(id, connection.greeted, request, &mut self.connections);
         }
-        let greeted = self.connections.all[id].greeted;
-        self.engine
-            .execute(id, greeted, request, &mut self.connections)
+        connection.greeted |= is_greeting;
+        let limit = self.limits.clients;
+        let full = !admitted && self.clients.load(Relaxed) >= limit;
+        if full && is_greeting {
+            let reason = format!("the server is at its limit of {limit} connections");
+            return Err(Error::new(ErrorKind::Unavailable, reason));
+        }
+        let stage = match self
+            .door
+            .knock(&connection.stage, request, &mut connection.outbox)?
+        {
+            // PyTorch's clients do not greet, and may stay silent for long after the magic number.
+            Stage::Validated if self.door.is_open() && !full => Stage::Admitted,
+            stage => stage,
+        };
+        self.enter(id, stage);
+        Ok(())
     }
 
     fn enter(&mut self, id: usize, stage: Stage) {
         let connection = &mut self.connections.all[id];
-        let was_admitted = matches!(mem::replace(&mut connection.stage, stage), Stage::Admitted);
-        if matches!(connection.stage, Stage::Admitted) {
-            self.strangers.remove(&(connection.deadline, id));
-            self.clients.fetch_add(1, Relaxed);
-        } else if was_admitted {
-            connection.deadline = Instant::now() + self.limits.patience;
-            self.strangers.insert((connection.deadline, id));
-            self.clients.fetch_sub(1, Relaxed);
-            self.engine.waits.cancel(id);
+        match (
+            mem::replace(&mut connection.stage, stage),
+            &connection.stage,
+        ) {
+            (Stage::Admitted, Stage::Admitted) => {}
+            (_, Stage::Admitted) => {
+                self.strangers.remove(&(connection.deadline, id));
+                self.clients.fetch_add(1, Relaxed);
+            }
+            (Stage::Admitted, _) => {
+                connection.deadline = Instant::now() + self.limits.patience;
+                self.strangers.insert((connection.deadline, id));
+                self.clients.fetch_sub(1, Relaxed);
+                self.engine.waits.cancel(id);
+            }
+            _ => {}
         }
     }
 

@@ -6,6 +6,8 @@ mod engine;
 mod event_loop;
 mod outbox;
 mod table;
+#[cfg(test)]
+mod tests;
 mod waits;
 
 use std::net::SocketAddr;

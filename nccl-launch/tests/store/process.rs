@@ -1,0 +1,90 @@
+//! What belongs to a whole process: its variables, its descriptors, and forking.
+
+use std::env;
+use std::process::Command;
+
+use super::*;
+
+/// Runs the current test again after the shell command `setup`, where it runs `body`.
+fn after(setup: &str, body: impl FnOnce()) {
+    const AGAIN: &str = "NCCL_RS_TEST_AGAIN";
+    if env::var_os(AGAIN).is_some() {
+        return body();
+    }
+    let mut shell = Command::new("sh");
+    shell
+        .args(["-c", &format!("{setup} && exec \"$@\""), "sh"])
+        .arg(env::current_exe().unwrap())
+        .env(AGAIN, "1");
+    run_this_test(shell);
+}
+
+#[test]
+fn the_default_secret_is_the_variable() {
+    after("export NCCL_RS_SECRET='sesame\r'", || {
+        let server = serve(&StoreOptions::default());
+        connect(&server, &options().secret(Some("sesame"))).unwrap();
+        assert_fails(
+            connect(&server, &options()),
+            ErrorKind::InvalidArgument,
+            "NCCL_RS_SECRET",
+        );
+    });
+}
+
+#[test]
+#[ignore = "needs a hard limit of 10,000 file descriptors"]
+fn thousands_of_clients_fit_whatever_the_soft_limit() {
+    after("ulimit -Sn 256", || {
+        let (server, store) = server_and_client();
+        store.set("id", &[7; 128]).unwrap();
+        let clients: Vec<_> = (0..4096)
+            .map(|_| connect(&server, &options()).unwrap())
+            .collect();
+        assert_eq!(server.client_count(), 4097);
+        assert!(
+            clients
+                .iter()
+                .all(|client| client.get("id").unwrap() == [7; 128])
+        );
+    });
+}
+
+#[test]
+fn a_low_hard_limit_is_a_refusal_before_descriptors_run_out() {
+    after("ulimit -n 400", || {
+        let server = serve(&options());
+        let _clients: Vec<_> = (0..100)
+            .map(|_| connect(&server, &options()).unwrap())
+            .collect();
+        assert_fails(
+            connect(&server, &options()),
+            ErrorKind::Unavailable,
+            "limit of 100 connections",
+        );
+    });
+}
+
+#[test]
+fn a_forked_child_disturbs_neither_the_client_nor_the_server() {
+    after("true", || {
+        let (server, store) = server_and_client();
+        // SAFETY: the other threads are idle, and the child ends in `_exit`.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            drop(server);
+            let good = store.add("n", 1).is_ok() && store.wait(&["go"]).is_ok();
+            // SAFETY: `_exit` is always safe to call.
+            unsafe { libc::_exit(i32::from(!good)) };
+        }
+        assert_eq!(store.get("n").unwrap(), b"1");
+        assert_eq!(server.client_count(), 2);
+        store.set("go", b"").unwrap();
+        let mut status = -1;
+        // SAFETY: `status` is valid for a write.
+        assert_eq!(
+            (unsafe { libc::waitpid(child, &mut status, 0) }, status),
+            (child, 0)
+        );
+    });
+}
