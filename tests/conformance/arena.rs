@@ -45,7 +45,7 @@ impl Arena {
         // NCCL's fast path needs 16-byte alignment of every buffer on every rank. One case in three
         // has that; in the others, the offsets differ between buffers and between ranks.
         let offset = |step| {
-            if case.seed % 3 == 0 {
+            if case.seed.is_multiple_of(3) {
                 0
             } else {
                 (case.seed + step * rank) % 7

@@ -89,7 +89,9 @@ fn floats(
             },
             // Few factors differ from one, so that no partial product leaves the range of FP8.
             (Prod, _) if distance >= 4 => sign,
-            (Prod, _) if distance >= 2 && column % 3 != 0 => sign * two_to(rng.i32(-1..=1)),
+            (Prod, _) if distance >= 2 && !column.is_multiple_of(3) => {
+                sign * two_to(rng.i32(-1..=1))
+            }
             (Prod, _) => sign * one_to_two * two_to(rng.i32(-1..=0)),
             _ => match column % 5 {
                 // Whole numbers, small enough to add without rounding.

@@ -48,7 +48,7 @@ step() {
     timeout --kill-after=5 "$limit" "$bundle/$1" "${@:2}" </dev/null >"$log" 2>&1
     result=$?
     tail -c 262144 "$log" >>"$report"
-    if ((result == 124)); then
+    if ((result == 124 || result == 137 && SECONDS - started >= limit)); then
         record FAILED $((SECONDS - started)) "$* (stopped at its limit of $limit s)"
     elif ((result != 0)); then
         record FAILED $((SECONDS - started)) "$* (exit status $result)"
