@@ -4,7 +4,7 @@
 //! ever reads a key of an earlier one.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nccl::ErrorKind;
@@ -12,6 +12,7 @@ use nccl_launch::{Endpoint, FIRST_FAILURE_KEY, Store, StoreOptions, StoreServer}
 
 use super::Args;
 use super::failure::{End, Evidence, Failure};
+use super::judge::{Judge, raise_alarm};
 
 /// The number is this protocol's version.
 const PREFIX: &str = "nccl-rs/1/run/";
@@ -219,7 +220,8 @@ impl Node {
         tell: &dyn Fn(News),
     ) -> Result<Option<Failure>> {
         let (store, own) = (root.with_prefix(PREFIX), self.args.node_rank);
-        let mut judge = (own == 0).then(|| Judge::new(self.args.nnodes, self.args.node_timeout));
+        let mut judge =
+            (own == 0).then(|| Judge::new(self.args.nnodes, self.args.node_timeout.max(5 * POLL)));
         let mut alarmed = false;
         loop {
             match notes.recv_timeout(POLL) {
@@ -266,81 +268,6 @@ impl Node {
         (0..self.args.nnodes)
             .map(|node| format!("{kind}/{node}"))
             .collect()
-    }
-}
-
-/// The alarm holds the first node that raised it.
-fn raise_alarm(store: &Store, node: usize) -> Result<()> {
-    store.compare_set("alarm", b"", node.to_string().as_bytes())?;
-    Ok(())
-}
-
-/// Node 0's part: it watches the others, and gives the verdict.
-struct Judge {
-    /// Each node's last heartbeat and when it was seen, while the node is not lost.
-    beats: Vec<Option<(Option<Vec<u8>>, Instant)>>,
-    limit: Duration,
-    next_count: Instant,
-}
-
-impl Judge {
-    fn new(nodes: usize, limit: Duration) -> Self {
-        let now = Instant::now();
-        Self {
-            beats: vec![Some((None, now)); nodes],
-            limit: limit.max(5 * POLL),
-            next_count: now,
-        }
-    }
-
-    fn look(&mut self, store: &Store) -> Result<()> {
-        if Instant::now() >= self.next_count {
-            self.find_the_silent(store)?;
-            self.next_count = Instant::now() + self.limit / 10;
-        }
-        let nodes = self.beats.len();
-        let lost = self.beats.iter().filter(|beat| beat.is_none()).count();
-        if store.add("ended", 0)? as usize + lost < nodes {
-            return Ok(());
-        }
-        let first = store
-            .try_get("alarm")?
-            .and_then(|node| serde_json::from_slice(&node).ok());
-        let mut failures = Vec::new();
-        for node in 0..nodes {
-            let outcome = match store.try_get(&format!("outcome/{node}"))? {
-                Some(outcome) => serde_json::from_slice(&outcome)?,
-                None if self.beats[node].is_some() => return Ok(()),
-                None => Some(Failure::of_node(
-                    1,
-                    format!("node {node} was silent for {:?}", self.limit),
-                )),
-            };
-            failures.extend(outcome.map(|failure: Failure| (Some(node) != first, failure)));
-        }
-        let verdict = failures
-            .into_iter()
-            .min_by_key(|(later, failure)| (failure.evidence, *later));
-        Ok(store.set(
-            "verdict",
-            &serde_json::to_vec(&verdict.map(|(_, failure)| failure))?,
-        )?)
-    }
-
-    fn find_the_silent(&mut self, store: &Store) -> Result<()> {
-        for (node, slot) in self.beats.iter_mut().enumerate().skip(1) {
-            let Some((last, seen)) = slot else { continue };
-            let beat = store.try_get(&format!("beat/{node}"))?;
-            if beat != *last {
-                *slot = Some((beat, Instant::now()));
-            } else if seen.elapsed() > self.limit
-                && store.try_get(&format!("outcome/{node}"))?.is_none()
-            {
-                *slot = None;
-                raise_alarm(store, node)?;
-            }
-        }
-        Ok(())
     }
 }
 

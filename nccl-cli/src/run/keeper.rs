@@ -167,7 +167,8 @@ impl Keeper {
 
     fn obey(&mut self, signal: Signal, ranks: &mut Ranks) {
         match signal {
-            SIGUSR1 | SIGUSR2 | SIGCONT => return ranks.signal(signal),
+            SIGUSR1 | SIGUSR2 => return ranks.notify(signal),
+            SIGCONT => return ranks.signal(signal),
             // A rank could catch SIGTSTP and run on, with no terminal to bring it back.
             SIGTSTP => return ranks.signal(SIGSTOP),
             _ if signal == SIGKILL || (signal == SIGINT && self.halt.is_some()) => {

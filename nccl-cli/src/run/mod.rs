@@ -11,6 +11,8 @@ mod failure;
 #[cfg(unix)]
 mod front;
 #[cfg(unix)]
+mod judge;
+#[cfg(unix)]
 mod keeper;
 #[cfg(unix)]
 mod orphans;

@@ -25,6 +25,10 @@ pub fn adopt() -> nix::Result<()> {
 
 pub fn children() -> Vec<Pid> {
     let own = std::process::id().to_string();
+    // In a /proc of another namespace, the same numbers mean other processes.
+    if !fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == own.as_str()) {
+        return Vec::new();
+    }
     let child = |entry: fs::DirEntry| {
         let pid = entry.file_name().to_str()?.parse().ok()?;
         // "PID (NAME) STATE PARENT ...", where the name may hold anything.

@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit, rlim_t, setrlimit};
-use nix::sys::signal::{SigSet, Signal, killpg};
+use nix::sys::signal::{SigSet, Signal, kill, killpg};
 use nix::unistd::Pid;
 
 use super::cluster::Round;
@@ -168,6 +168,14 @@ impl Ranks {
         self.stage = Stage::Killed(Instant::now() + orphans::KILL_WAIT);
     }
 
+    /// Signals the ranks but not their children, which would die of what they do not expect.
+    pub fn notify(&self, signal: Signal) {
+        for rank in self.alive.iter().filter(|rank| rank.running) {
+            let _ = kill(rank.pid, signal);
+        }
+    }
+
+    /// Signals each rank's process group.
     pub fn signal(&self, signal: Signal) {
         for rank in &self.alive {
             // This fails only if the group has just ended.

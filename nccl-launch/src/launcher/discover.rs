@@ -127,7 +127,7 @@ fn seat(env: &Env, overrides: &Overrides) -> Result<Seat> {
     let slurm_pmi = slurm::in_step(env) && env.has("PMI_JOBID") && !env.has(HYDRA.local_rank);
     if overrides.rank.is_some() || overrides.size.is_some() {
         by_hand(env, overrides)
-    } else if env.has(TORCH.rank) {
+    } else if env.has(TORCH.rank) && !numbers_pods(env) {
         torch(env)
     } else if env.has(OPEN_MPI.rank) {
         Ok(Seat {
@@ -160,6 +160,15 @@ fn seat(env: &Env, overrides: &Overrides) -> Result<Seat> {
     } else {
         alone(env)
     }
+}
+
+/// Whether bare variables are those of the pod or node that `mpirun` was run in. A launcher inside
+/// `mpirun` would have at least as many ranks.
+fn numbers_pods(env: &Env) -> bool {
+    let size = |names: &Names| env.text(names.size)?.parse::<usize>().ok();
+    let sizes =
+        size(&TORCH).zip(size(&OPEN_MPI).or(size(&HYDRA).filter(|_| env.has(HYDRA.local_rank))));
+    !env.has("TORCHELASTIC_RUN_ID") && sizes.is_some_and(|(bare, mpi)| bare < mpi)
 }
 
 fn by_hand(env: &Env, overrides: &Overrides) -> Result<Seat> {

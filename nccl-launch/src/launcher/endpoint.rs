@@ -10,8 +10,8 @@ use super::interface::Preference;
 use super::{Env, invalid};
 use crate::store::{Store, StoreOptions, StoreServer};
 
-/// Where a job's store is, as `MASTER_ADDR` and `MASTER_PORT` say it. A launcher of your own can
-/// use this to host a store where its ranks will look for it.
+/// Where a job's store is, as `MASTER_ADDR` and `MASTER_PORT` say it. With this a launcher of
+/// your own hosts a store where its ranks will look, and a rank joins the store of a Python rank 0.
 ///
 /// ```
 /// use nccl_launch::{Endpoint, StoreOptions};
@@ -99,12 +99,17 @@ impl Endpoint {
     }
 
     /// Connects to the store, as [`Store::connect`] does, waiting for it to appear.
+    ///
+    /// It also counts this process as a worker, as PyTorch's client does: a Python rank 0 that
+    /// hosts the store does not go on until all its workers have come.
     pub fn connect(&self, options: &StoreOptions) -> Result<Store> {
         let ip = self
             .instead_of_loopback()
             .or_else(|| self.host.parse().ok());
         let host = ip.map_or_else(|| self.host.clone(), |ip| reachable(ip).to_string());
-        Store::connect(&host, self.port, options).map_err(|error| self.explain(error))
+        let store =
+            Store::connect(&host, self.port, options).map_err(|error| self.explain(error))?;
+        store.announce_worker().map(|()| store)
     }
 
     /// A pod's name may appear in DNS some time after the pod has started.

@@ -69,7 +69,7 @@ fn host(scope: &Scope, options: &StoreOptions) -> Result<(Meeting, String)> {
     let options = with_secret(options, &secret);
     let (server, store) = serve_at(SocketAddr::new(ip, 0), &options)?;
     let text = format!("{VERSION},{},{secret}", server.local_addr());
-    Ok((Meeting::at_rank_0(store, Some(server), options), text))
+    Ok((Meeting::at_rank_0(store, Some(server)), text))
 }
 
 fn accept(text: &str, options: &StoreOptions) -> Result<Meeting> {
@@ -89,7 +89,7 @@ fn accept(text: &str, options: &StoreOptions) -> Result<Meeting> {
     };
     let options = with_secret(options, secret);
     let store = Store::connect(&address.ip().to_string(), address.port(), &options)?;
-    Ok(Meeting::at_rank_0(store, None, options))
+    Ok(Meeting::at_rank_0(store, None))
 }
 
 fn with_secret(options: &StoreOptions, secret: &str) -> StoreOptions {

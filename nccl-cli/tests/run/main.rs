@@ -1,0 +1,9 @@
+//! `nccl-rs run`, with shell scripts for ranks.
+
+#![cfg(target_os = "linux")]
+
+mod failures;
+mod nodes;
+mod signals;
+mod starting;
+mod support;

@@ -1,0 +1,192 @@
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use nccl_launch::{Store, StoreOptions};
+use nix::sys::signal::{self, SigHandler, Signal};
+use nix::unistd::Pid;
+use tempfile::TempDir;
+
+pub const NCCL_RS: &str = env!("CARGO_BIN_EXE_nccl-rs");
+
+/// What every script can call. `note` writes a file whole, and `await` waits for some.
+const FUNCTIONS: &str = r#"
+    note() { name=$1; shift; echo "$@" >"$name.$$"; mv "$name.$$" "$name"; }
+    await() { for name; do until [ -e "$name" ]; do sleep 0.02; done; done; }
+    idle() { while :; do sleep 1 & wait; done; }
+"#;
+
+#[track_caller]
+pub fn until<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(
+            start.elapsed() < Duration::from_secs(90),
+            "gave up waiting for {what}"
+        );
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// The state letter of a process that has not ended.
+pub fn state(pid: Pid) -> Option<char> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    stat.rsplit_once(") ")?
+        .1
+        .chars()
+        .next()
+        .filter(|state| !"ZX".contains(*state))
+}
+
+/// The folder that the launchers of one test run in.
+pub struct Scene(TempDir);
+
+impl Scene {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command
+            .current_dir(&self.0)
+            .env_remove("NCCL_RS_SECRET")
+            .stdin(Stdio::null());
+        // The tests may themselves run in the background, where these are ignored.
+        let hear = || {
+            for signal in [
+                Signal::SIGINT,
+                Signal::SIGHUP,
+                Signal::SIGQUIT,
+                Signal::SIGTSTP,
+            ] {
+                // SAFETY: no handler is installed.
+                unsafe { signal::signal(signal, SigHandler::SigDfl) }?;
+            }
+            Ok(())
+        };
+        // SAFETY: the closure makes plain system calls only.
+        unsafe { command.process_group(0).pre_exec(hear) };
+        command
+    }
+
+    pub fn launcher(&self, options: &str, script: &str) -> Command {
+        let mut command = self.command(NCCL_RS);
+        command.arg("run").args(options.split_whitespace());
+        command.args(["--", "sh", "-c", &format!("{FUNCTIONS}{script}")]);
+        command
+    }
+
+    pub fn start(&self, options: &str, script: &str) -> Launcher {
+        Launcher::start(&mut self.launcher(options, script))
+    }
+
+    pub fn touch(&self, name: &str) {
+        File::create(self.0.path().join(name)).unwrap();
+    }
+
+    /// Waits for a rank's note.
+    #[track_caller]
+    pub fn note(&self, name: &str) -> String {
+        until(name, || fs::read_to_string(self.0.path().join(name)).ok())
+            .trim()
+            .to_owned()
+    }
+
+    #[track_caller]
+    pub fn pids(&self, name: &str) -> Vec<Pid> {
+        self.note(name)
+            .split(' ')
+            .map(|pid| Pid::from_raw(pid.parse().unwrap()))
+            .collect()
+    }
+
+    /// Connects as a note of `$MASTER_PORT $NCCL_RS_SECRET` says, with or without the secret.
+    pub fn store(&self, name: &str, with_secret: bool) -> nccl::Result<Store> {
+        let note = self.note(name);
+        let (port, secret) = note.split_once(' ').unwrap_or((&note, ""));
+        let options = StoreOptions::default().secret(with_secret.then_some(secret));
+        let store = Store::connect("127.0.0.1", port.parse().unwrap(), &options)?;
+        store.add("probe", 0).map(|_| store)
+    }
+}
+
+pub struct Launcher {
+    child: Child,
+    logs: TempDir,
+}
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Launcher {
+    pub fn start(command: &mut Command) -> Self {
+        let logs = tempfile::tempdir().unwrap();
+        let log = |name| File::create(logs.path().join(name)).unwrap();
+        Self {
+            child: command
+                .stdout(log("out"))
+                .stderr(log("err"))
+                .spawn()
+                .unwrap(),
+            logs,
+        }
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_raw(self.child.id() as i32)
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        signal::kill(self.pid(), signal).unwrap();
+    }
+
+    #[track_caller]
+    pub fn finish(mut self) -> Outcome {
+        let status = until("the launcher to exit", || self.child.try_wait().unwrap());
+        let log = |name| {
+            String::from_utf8_lossy(&fs::read(self.logs.path().join(name)).unwrap()).into_owned()
+        };
+        Outcome {
+            code: status.code(),
+            stdout: log("out"),
+            stderr: log("err"),
+        }
+    }
+}
+
+impl Drop for Launcher {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Outcome {
+    /// The sorted lines of a run that succeeded.
+    #[track_caller]
+    pub fn lines(&self) -> Vec<&str> {
+        assert_eq!(self.code, Some(0), "{self:?}");
+        let mut lines: Vec<_> = self.stdout.lines().collect();
+        lines.sort();
+        lines
+    }
+
+    /// Checks the exit code, and that the launcher's last line holds all of `words`.
+    #[track_caller]
+    pub fn assert_failure(&self, code: i32, words: &[&str]) {
+        let last = self.stderr.lines().last().unwrap_or_default();
+        assert!(
+            self.code == Some(code) && words.iter().all(|word| last.contains(word)),
+            "{self:?}"
+        );
+    }
+}

@@ -1,0 +1,39 @@
+mod discovery;
+mod hostlist_laws;
+mod hostlists;
+#[cfg(unix)]
+mod meeting;
+#[cfg(unix)]
+mod pmi;
+
+use nccl::Result;
+
+use super::{Env, Overrides, Placement, discover, hostlist};
+
+/// An environment from words such as `RANK=1`, of which the last wins. `~` stands for a space.
+fn env(words: &str) -> Env {
+    let pair = |word: &str| {
+        let (name, value) = word.split_once('=').unwrap();
+        (name.into(), value.replace('~', " ").into())
+    };
+    Env::new(
+        "here",
+        words.split(' ').filter(|word| !word.is_empty()).map(pair),
+    )
+}
+
+fn place(words: &str) -> Result<Placement> {
+    discover::placement(&env(words), &Overrides::default())
+}
+
+#[track_caller]
+fn assert_fails<T>(result: Result<T>, words: &str) -> nccl::Error {
+    let Err(error) = result else {
+        panic!("expected an error with {words:?}")
+    };
+    assert!(
+        error.to_string().contains(words),
+        "{error:?} lacks {words:?}"
+    );
+    error
+}

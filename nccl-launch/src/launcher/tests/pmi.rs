@@ -1,0 +1,125 @@
+//! PMI-1 against a scripted launcher. The real ones are in the workspace's `tests/launchers`.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::thread;
+
+use nccl::{ErrorKind, Result};
+
+use super::meeting::{assert_private, assert_same_store, brief, options};
+use super::{assert_fails, place};
+use crate::StoreOptions;
+use crate::launcher::{Meeting, meet};
+
+fn join(fd: i32, words: &str, options: &StoreOptions) -> Result<Meeting> {
+    meet(
+        &place(&format!("PMI_SIZE=2 PMI_FD={fd} MPI_LOCALRANKID=0 {words}"))?,
+        options,
+    )
+}
+
+/// Joins under a launcher that holds `value` and lets every rank through its barrier. Returns the
+/// commands that it was sent.
+fn join_under(value: &mut String, words: &str) -> (Result<Meeting>, String) {
+    let (ours, mut theirs) = UnixStream::pair().unwrap();
+    let requests = BufReader::new(theirs.try_clone().unwrap());
+    let launcher = move || {
+        let answer = |line: std::io::Result<String>| {
+            let line = line.unwrap();
+            let command = line.split([' ', '=']).nth(1).unwrap();
+            let reply = match command {
+                "init" => "response_to_init pmi_version=1 pmi_subversion=1 rc=0".into(),
+                "get_my_kvsname" => "my_kvsname kvsname=kvs_1_0".into(),
+                "put" => {
+                    *value = line.split_once(" value=").unwrap().1.into();
+                    "put_result rc=0 msg=success".into()
+                }
+                "barrier_in" => "barrier_out".into(),
+                "get" => format!("get_result rc=0 msg=success value={value}"),
+                _ => "finalize_ack".into(),
+            };
+            writeln!(theirs, "cmd={reply}").unwrap();
+            command.to_owned()
+        };
+        requests.lines().map(answer).collect::<Vec<_>>().join(" ")
+    };
+    thread::scope(|scope| {
+        let launcher = scope.spawn(launcher);
+        let meeting = join(ours.as_raw_fd(), words, &options());
+        ours.shutdown(std::net::Shutdown::Both).unwrap();
+        (meeting, launcher.join().unwrap())
+    })
+}
+
+#[test]
+fn the_exchange_carries_a_secret_and_is_over_before_the_job_starts() {
+    let mut value = String::new();
+    let (host, commands) = join_under(&mut value, "PMI_RANK=0 MPI_LOCALNRANKS=2");
+    assert_eq!(commands, "init get_my_kvsname put barrier_in get finalize");
+    let (guest, commands) = join_under(&mut value, "PMI_RANK=1 MPI_LOCALNRANKS=2");
+    assert_eq!(commands, "init get_my_kvsname barrier_in get finalize");
+    let host = host.unwrap();
+    assert_same_store(&host, &guest.unwrap());
+    assert_private(&host);
+}
+
+#[test]
+fn the_others_learn_that_rank_0_cannot_host() {
+    let mut value = String::new();
+    assert_fails(
+        join_under(&mut value, "PMI_RANK=0 NCCL_SOCKET_IFNAME=absent").0,
+        "\"absent\"",
+    );
+    assert_fails(
+        join_under(&mut value, "PMI_RANK=1").0,
+        "rank 0 could not host",
+    );
+    assert_fails(
+        join_under(&mut "2,a,b".into(), "PMI_RANK=1").0,
+        "another version",
+    );
+}
+
+#[test]
+fn a_launcher_that_misbehaves_is_an_error() {
+    let endless = "x".repeat(9000);
+    for (answer, message) in [
+        (
+            "cmd=response_to_init rc=-1 msg=no_way\n",
+            "refused init (no_way)",
+        ),
+        ("cmd=barrier_out\n", "refused init"),
+        ("hello\n", "has no cmd"),
+        (&endless, "too long"),
+    ] {
+        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        theirs.write_all(answer.as_bytes()).unwrap();
+        assert_fails(join(ours.as_raw_fd(), "PMI_RANK=1", &options()), message);
+    }
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    let silent = assert_fails(
+        join(ours.as_raw_fd(), "PMI_RANK=1", &brief()),
+        "not every rank",
+    );
+    assert_eq!(silent.kind(), ErrorKind::Timeout);
+    drop(theirs);
+    assert_fails(
+        join(ours.as_raw_fd(), "PMI_RANK=1", &options()),
+        "has closed it",
+    );
+}
+
+#[test]
+fn a_descriptor_that_is_no_socket_is_left_alone() {
+    let file = tempfile::tempfile().unwrap();
+    assert_fails(
+        join(file.as_raw_fd(), "PMI_RANK=1", &options()),
+        "is not a socket",
+    );
+    assert_eq!(file.metadata().unwrap().len(), 0);
+    assert_fails(
+        join(i32::MAX, "PMI_RANK=1", &options()),
+        "PMI_FD is \"2147483647\"",
+    );
+}

@@ -1,0 +1,79 @@
+use crate::sandbox::run;
+
+#[test]
+#[ignore = "needs root and the launchers of .ci/install-launchers"]
+fn srun_works_on_one_node_and_across_nodes() {
+    let script = "start_slurm
+        srun -N 1 -n 3 job_allreduce
+        srun -N 3 -n 5 -m cyclic job_allreduce
+        salloc -N 3 srun -N 2 -n 2 -w gpu09,gpu11 job_allreduce";
+    run(script).assert_jobs(&[3, 5, 2]);
+}
+
+#[test]
+#[ignore = "needs root and the launchers of .ci/install-launchers"]
+fn srun_works_with_pmi2_where_node_names_do_not_resolve() {
+    let script = "start_slurm
+        echo 127.0.0.1 localhost head >hosts
+        srun --mpi=pmi2 -N 3 -n 4 job_allreduce
+        srun --mpi=pmi2 -N 1 -n 2 job_allreduce";
+    run(script).assert_jobs(&[4, 2]);
+}
+
+#[test]
+#[ignore = "needs root and the launchers of .ci/install-launchers"]
+fn two_steps_at_once_stay_apart() {
+    let script = "start_slurm
+        srun -N 3 -n 3 job_allreduce --seconds 1 &
+        srun -N 3 -n 3 job_allreduce --seconds 1
+        wait $!";
+    run(script).assert_jobs(&[3, 3]);
+}
+
+#[test]
+#[ignore = "needs root and the launchers of .ci/install-launchers"]
+fn an_arbitrary_layout_needs_pmi2_or_an_address() {
+    let script = "start_slurm
+        layout='-n 2 -m arbitrary -w gpu11,gpu08'
+        code_of srun $layout job_allreduce
+        srun $layout --mpi=pmi2 job_allreduce
+        MASTER_ADDR=gpu11 srun $layout job_allreduce";
+    let printed = run(script);
+    printed.assert_jobs(&[2, 2]);
+    assert_eq!(printed.count("ended with 1"), 1);
+    assert_eq!(printed.count("or use srun --mpi=pmi2"), 2);
+}
+
+#[test]
+#[ignore = "needs root and the launchers of .ci/install-launchers"]
+fn a_batch_script_is_one_process_and_launchers_in_it_come_first() {
+    let script = "start_slurm
+        sbatch -N 2 -n 6 -o log --wrap 'job_allreduce
+            mpirun.openmpi --allow-run-as-root --mca oob_tcp_if_include lo -n 3 job_allreduce
+            mpiexec.hydra -n 4 job_allreduce
+            touch done'
+        until [ -e done ]; do sleep 0.1; done
+        cat log";
+    run(script).assert_jobs(&[1, 3, 4]);
+}
+
+#[test]
+#[ignore = "needs root and the launchers of .ci/install-launchers"]
+fn torchrun_inside_srun_numbers_the_ranks() {
+    let script = r"start_slurm
+        srun -N 2 -n 2 torchrun --nnodes 2 --nproc-per-node 2 --rdzv-backend c10d \
+            --rdzv-endpoint localhost:29400 --rdzv-id job --no-python job_allreduce";
+    run(script).assert_jobs(&[4]);
+}
+
+#[test]
+#[ignore = "needs root and the launchers of .ci/install-launchers"]
+fn the_survivors_that_srun_leaves_running_name_the_dead_rank_and_its_node() {
+    let script = "start_slurm
+        kill_rank 2 &
+        code_of srun -N 3 -n 3 ./endless";
+    let printed = run(script);
+    printed.assert_jobs(&[]);
+    assert_eq!(printed.count("rank 2 on host gpu11 died"), 2);
+    assert_eq!(printed.count("ended with 137"), 1);
+}
