@@ -4,7 +4,7 @@ use std::cell::UnsafeCell;
 use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use nccl_sys::{ncclComm_t, ncclSuccess};
 
@@ -13,7 +13,7 @@ use super::gate::{Gate, Pass};
 use super::recorder::Recorder;
 use super::watch::Clocks;
 use crate::native::{Context, Libs, NcclFailure, Ptr, nccl};
-use crate::op::Tally;
+use crate::op::{Ready, Tally};
 use crate::sync::Mutex;
 use crate::{Config, Device, Error, ErrorKind, Result};
 
@@ -23,8 +23,9 @@ pub(crate) struct Core {
     pub handle: Ptr<ncclComm_t>,
     issuer: UnsafeCell<Issuer>,
     pub recorder: Recorder,
-    /// The device's, one pointer closer for the enqueue.
-    pub context: Arc<Context>,
+    pub ready: Ready,
+    /// The device's, one pointer closer.
+    libs: Arc<Libs>,
     pub device: Device,
     pub rank: usize,
     pub size: usize,
@@ -37,6 +38,8 @@ pub(crate) struct Core {
     /// The caller inside the gate keeps its own deadline: a split, a shrink or a supervisor.
     pub self_timed: AtomicBool,
     pub needs_approval: AtomicBool,
+    /// Grows by one when a split begins, and by one when it ends.
+    pub(super) split_edges: AtomicU64,
     /// An op has timed out, and the failure waits for the supervisor's explanation.
     pub(super) explaining: AtomicBool,
     pub(super) lanes: Mutex<Vec<Arc<Lane>>>,
@@ -49,8 +52,8 @@ unsafe impl Sync for Core {}
 
 /// The state of whoever is inside the gate.
 pub(crate) struct Issuer {
-    /// The stream of the last op, and its lane, if the next op there needs no special care.
-    pub shortcut: Option<(u64, Arc<Lane>)>,
+    /// The lane of the last op, if the next op there needs no special care; else that of no stream.
+    pub shortcut: Arc<Lane>,
     pub tally: Tally,
     /// How often each split or shrink was asked for; the key is the excluded ranks.
     pub derivations: HashMap<Vec<i32>, u64>,
@@ -73,7 +76,7 @@ impl Core {
     ) -> Self {
         let Place { rank, size, family } = place;
         let issuer = Issuer {
-            shortcut: None,
+            shortcut: Lane::of_no_stream(),
             tally: Tally::new(size),
             derivations: HashMap::new(),
         };
@@ -82,7 +85,8 @@ impl Core {
             handle: Ptr(handle),
             issuer: UnsafeCell::new(issuer),
             recorder: Recorder::new(),
-            context: device.context().clone(),
+            libs: device.context().libs.clone(),
+            ready: Ready::new(device.context(), size),
             device,
             rank,
             size,
@@ -91,6 +95,7 @@ impl Core {
             nonblocking: AtomicBool::new(nonblocking),
             self_timed: AtomicBool::new(false),
             needs_approval: AtomicBool::new(false),
+            split_edges: AtomicU64::new(0),
             explaining: AtomicBool::new(false),
             lanes: Mutex::default(),
             clocks: Mutex::default(),
@@ -99,7 +104,11 @@ impl Core {
 
     #[inline]
     pub fn libs(&self) -> &Libs {
-        &self.context.libs
+        &self.libs
+    }
+
+    pub fn context(&self) -> &Context {
+        self.device.context()
     }
 
     pub fn is_nonblocking(&self) -> bool {

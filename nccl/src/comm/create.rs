@@ -197,12 +197,14 @@ fn derive_child(
     config: Arc<Config>,
 ) -> Result<Option<Communicator>> {
     let libs = parent.libs();
-    parent.context.adopt_thread()?;
+    parent.context().adopt_thread()?;
     let mut raw = config.to_raw(libs.version)?;
     // Under a non-blocking parent, a thread of NCCL's writes this after the call has returned.
     let slot = AtomicPtr::new(ptr::null_mut());
     let mut turn = parent.turn()?;
     parent.self_timed.store(true, Ordering::Relaxed);
+    let edge = u64::from(matches!(how, Derivation::Split { .. }));
+    parent.split_edges.fetch_add(edge, Ordering::Relaxed);
     let (color, mut excluded) = match &how {
         Derivation::Split { color, .. } => (*color, Vec::new()),
         Derivation::Shrink { excluded } => (None, excluded.clone()),
@@ -254,6 +256,7 @@ fn derive_child(
                 .unwrap_or_else(|| Err(parent.why_shut()))
         }),
     };
+    parent.split_edges.fetch_add(edge, Ordering::Relaxed);
     parent.self_timed.store(false, Ordering::Relaxed);
     drop(turn);
     if let (Err(error), true) = (&outcome, parent.is_nonblocking()) {

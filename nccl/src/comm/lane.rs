@@ -22,6 +22,21 @@ pub(crate) struct Lane {
 }
 
 impl Lane {
+    pub fn of_no_stream() -> Arc<Self> {
+        Self::new(0, Weak::new())
+    }
+
+    fn new(stream_id: u64, stream: Weak<StreamState>) -> Arc<Self> {
+        let [unwatched, watched, confirmed] = [0; 3].map(AtomicU64::new);
+        Arc::new(Self {
+            stream_id,
+            stream,
+            unwatched,
+            watched,
+            confirmed,
+        })
+    }
+
     /// To be called after the launch, so that an event that counts the op also follows it.
     #[inline]
     pub fn count_unwatched(&self, sequence: u64) {
@@ -52,13 +67,7 @@ impl Core {
         if let Some(lane) = lanes.iter().find(|lane| lane.stream_id == stream.state.id) {
             return lane.clone();
         }
-        let lane = Arc::new(Lane {
-            stream_id: stream.state.id,
-            stream: Arc::downgrade(&stream.state),
-            unwatched: AtomicU64::new(0),
-            watched: AtomicU64::new(0),
-            confirmed: AtomicU64::new(0),
-        });
+        let lane = Lane::new(stream.state.id, Arc::downgrade(&stream.state));
         lanes.retain(|lane| lane.stream.strong_count() > 0 || !lane.is_confirmed());
         lanes.push(lane.clone());
         drop(lanes);

@@ -13,7 +13,7 @@ const SLOTS: usize = 1024;
 pub(crate) struct Recorder {
     /// The sequence number of the last op. The first is 1.
     last: AtomicU64,
-    slots: Box<[Slot; SLOTS]>,
+    slots: [Slot; SLOTS],
 }
 
 #[derive(Default)]
@@ -36,7 +36,7 @@ impl Recorder {
     pub(super) fn new() -> Self {
         Self {
             last: AtomicU64::new(0),
-            slots: Box::new(std::array::from_fn(|_| Slot::default())),
+            slots: std::array::from_fn(|_| Slot::default()),
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -95,6 +96,14 @@ impl Observer {
     /// The communicator's [`Config::timeout`].
     pub fn timeout(&self) -> Duration {
         self.timeout
+    }
+
+    /// How many splits of the communicator this rank has ended, and whether it is in another. Both
+    /// are zero once the communicator is gone.
+    pub fn splits(&self) -> (u64, bool) {
+        let core = self.core.upgrade();
+        let edges = core.map_or(0, |core| core.split_edges.load(Relaxed));
+        (edges / 2, edges % 2 == 1)
     }
 
     /// Why the communicator failed, if it has and is not gone.

@@ -52,7 +52,7 @@ impl Core {
         tracing::error!(rank = self.rank, size = self.size, cause = %self.why_shut(), "communicator failed");
         self.forget_spans();
         let _ = poll_for(CALL_GRACE, || Ok(!self.gate.is_held()));
-        if self.context.adopt_thread().is_err() && !self.libs().epoch.is_current() {
+        if self.context().adopt_thread().is_err() && !self.libs().epoch.is_current() {
             return;
         }
         // Revoking while a call is in progress leaves NCCL with a dangling job. But then no call
@@ -99,7 +99,7 @@ impl Core {
     /// Lets queued work finish unless the communicator has failed, then frees it.
     pub(super) fn close(self: &Arc<Self>) -> Result<()> {
         // This fails after a fork, and once cudart has shut down. The handle then leaks.
-        if let Err(error) = self.context.enter() {
+        if let Err(error) = self.context().enter() {
             std::mem::forget(self.clone());
             return Err(error);
         }
@@ -123,7 +123,7 @@ impl Core {
         };
         let core = self.clone();
         let teardown = move || {
-            let _ = core.context.adopt_thread();
+            let _ = core.context().adopt_thread();
             let freed = core.free();
             match &freed {
                 Ok(()) => {

@@ -70,7 +70,7 @@ impl Core {
 
     /// One round of the watchdog. Returns whether another is needed.
     pub fn patrol(self: &Arc<Self>) -> bool {
-        if self.gate.is_shut() || self.context.adopt_thread().is_err() {
+        if self.gate.is_shut() || self.context().adopt_thread().is_err() {
             return self.libs().epoch.is_current() && !self.gate.is_shut();
         }
         self.check_peers();

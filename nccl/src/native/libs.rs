@@ -58,9 +58,19 @@ impl Libs {
         };
         let unavailable = |message| Err(Error::new(ErrorKind::Unavailable, message));
 
+        let (mut code, mut cuda_version) = (0, 0);
+        // SAFETY: the out-pointer is valid.
+        unsafe { nccl!(libs, ncclGetVersion(&mut code)) }
+            .map_err(|failure| libs.explain(failure))?;
+        libs.version = Version::from_code(code.unsigned_abs());
+        if libs.version.major() != 2 || libs.version.minor() < 18 {
+            return unavailable(format!(
+                "this is NCCL {}, but 2.18 or a later 2.x is needed",
+                libs.version
+            ));
+        }
         // Without these a group could be left open, or a failure go unseen or unstopped.
         let needed = [
-            ("ncclGetVersion", libs.nccl.ncclGetVersion.is_some()),
             ("ncclGroupStart", libs.nccl.ncclGroupStart.is_some()),
             ("ncclGroupEnd", libs.nccl.ncclGroupEnd.is_some()),
             ("ncclCommAbort", libs.nccl.ncclCommAbort.is_some()),
@@ -72,17 +82,6 @@ impl Libs {
         if let Some((name, _)) = needed.iter().find(|(_, present)| !present) {
             return unavailable(format!(
                 "the library lacks {name}, so it is not NCCL 2.18 or later"
-            ));
-        }
-        let (mut code, mut cuda_version) = (0, 0);
-        // SAFETY: the out-pointer is valid.
-        unsafe { nccl!(libs, ncclGetVersion(&mut code)) }
-            .map_err(|failure| libs.explain(failure))?;
-        libs.version = Version::from_code(code.unsigned_abs());
-        if libs.version.major() != 2 || libs.version.minor() < 18 {
-            return unavailable(format!(
-                "this is NCCL {}, but 2.18 or a later 2.x is needed",
-                libs.version
             ));
         }
         // SAFETY: the out-pointer is valid.

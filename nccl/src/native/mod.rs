@@ -11,7 +11,7 @@ mod task;
 pub(crate) use context::Context;
 pub(crate) use libs::{Libs, NcclFailure, Origin};
 pub(crate) use marker::Marker;
-pub(crate) use process::outlast_new_exit_handlers;
+pub(crate) use process::{Epoch, outlast_new_exit_handlers};
 pub(crate) use task::{Task, spawn};
 
 /// Calls a cudart function, giving a `Result<()>`.

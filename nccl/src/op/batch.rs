@@ -28,7 +28,7 @@ pub(super) fn submit(calls: &[Call<'_>], watch: bool) -> Result<Option<Event>> {
     };
     let mut entered = first
         .core
-        .context
+        .context()
         .enter()
         .map_err(|error| first.blame(error))?;
     let mut batch = Batch::lock(calls)?;
@@ -70,7 +70,7 @@ pub(super) fn submit(calls: &[Call<'_>], watch: bool) -> Result<Option<Event>> {
     let mut outcome = in_order.try_for_each(|(call, launch)| {
         let mut issue = || {
             // One rank's collectives launch at once, on whichever device is current.
-            entered.switch_to(&call.core.context)?;
+            entered.switch_to(call.core.context())?;
             let config = call.config.map(|config| config.to_raw()).transpose()?;
             // SAFETY: the buffers fit the op, the member holds the turn, and the stream is on the
             // communicator's device, which is current.

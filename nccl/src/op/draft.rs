@@ -274,7 +274,11 @@ impl<'a, T: Element> Draft<'a, T> {
                         config: None,
                     })
                 }
-                Err(flaw) => Err(refusal(core, signature, flaw)),
+                Err(flaw) => {
+                    // As in `Call::rebuilt`.
+                    let count = std::hint::black_box(0);
+                    Err(refusal(core, Signature { count, ..signature }, flaw))
+                }
             },
         )
     }

@@ -10,7 +10,7 @@ use super::{Call, OpKind};
 use crate::comm::{Core, Lane, Span, Turn};
 use crate::memory::Allocation;
 use crate::native::{Marker, nccl};
-use crate::{Error, Event, ReduceOp, ReductionKind, Result, Stream};
+use crate::{Error, Event, ReductionKind, Result, Stream};
 
 /// A communicator with ops in the batch.
 pub(super) struct Member<'a> {
@@ -59,9 +59,7 @@ impl<'a> Member<'a> {
             data_type => ncclDataType_t(data_type as _),
         };
         let op = match signature.reduction {
-            // One rank's average is a copy, and NCCL's scaling skipped a tail before 2.29.7.
-            Some(ReductionKind::BuiltIn(ReduceOp::Avg)) if self.core.size == 1 => nccl_sys::ncclSum,
-            Some(ReductionKind::BuiltIn(op)) => ncclRedOp_t(op as _),
+            Some(ReductionKind::BuiltIn(op)) => self.core.ready.operator(op),
             Some(ReductionKind::PreMulSum) => {
                 self.operators.make(&self.turn, call.scalar, data_type)?
             }
@@ -115,7 +113,11 @@ impl<'a> Member<'a> {
         let ordinary = !core.config.watch_each_op
             && !core.is_nonblocking()
             && !core.needs_approval.load(Relaxed);
-        turn.shortcut = ordinary.then_some((stream.state.id, lane));
+        if ordinary {
+            turn.shortcut = lane;
+        } else if turn.shortcut.stream_id != 0 {
+            turn.shortcut = Lane::of_no_stream();
+        }
         let outcome = if turn.leave() {
             Ok(event)
         } else {

@@ -13,6 +13,7 @@ mod tally;
 use std::fmt;
 use std::sync::Arc;
 
+pub(crate) use shortcut::Ready;
 pub use signature::OpKind;
 pub(crate) use signature::Signature;
 use smallvec::SmallVec;
@@ -82,7 +83,7 @@ impl<'a> Op<'a> {
         let call = self.0?;
         match call.try_shortcut() {
             Some(outcome) => outcome,
-            None => enqueue_alone(call),
+            None => enqueue_alone(call.rebuilt()),
         }
     }
 
@@ -136,6 +137,16 @@ pub fn group<'a>(ops: impl IntoIterator<Item = Op<'a>>) -> Result<()> {
 }
 
 impl Call<'_> {
+    /// A copy for a cold function, which takes it by address. The compiler cannot tell it from
+    /// another value, so it leaves the original in registers and builds this only on that path.
+    #[inline(always)]
+    fn rebuilt(self) -> Self {
+        Self {
+            scalar: std::hint::black_box(self.scalar),
+            ..self
+        }
+    }
+
     /// The error with this op as its subject.
     #[cold]
     fn blame(&self, error: Error) -> Error {

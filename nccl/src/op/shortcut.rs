@@ -1,14 +1,47 @@
 //! The enqueue of an ordinary collective on the stream that its communicator used last. That stream
 //! has passed the checks of `batch` already, which leaves one lock, one cudart call and NCCL's.
 
-use cuda_sys::cudaSuccess;
-use nccl_sys::{ncclDataType_t, ncclRedOp_t};
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+
+use cuda_sys::{cudaError_t, cudaErrorUnknown, cudaSuccess};
+use nccl_sys::{ncclAvg, ncclDataType_t, ncclMax, ncclMin, ncclProd, ncclRedOp_t, ncclSum};
 
 use super::issue::Launch;
 use super::{Call, OpKind, batch, member};
 use crate::comm::Turn;
-use crate::native::NcclFailure;
+use crate::native::{Context, Epoch, NcclFailure};
 use crate::{ReduceOp, ReductionKind, Result};
+
+/// What the shortcut needs of the libraries, copied into the communicator to save it the loads.
+pub(crate) struct Ready {
+    epoch: Epoch,
+    get_device: unsafe extern "C" fn(*mut c_int) -> cudaError_t,
+    ordinal: c_int,
+    /// By the discriminant of `ReduceOp`.
+    operators: [ncclRedOp_t; 5],
+}
+
+impl Ready {
+    pub fn new(context: &Context, ranks: usize) -> Self {
+        extern "C" fn missing(_: *mut c_int) -> cudaError_t {
+            cudaErrorUnknown
+        }
+        // One rank's average is a copy, and NCCL's scaling skipped a tail before 2.29.7.
+        let average = if ranks == 1 { ncclSum } else { ncclAvg };
+        Self {
+            epoch: context.libs.epoch,
+            get_device: context.libs.cuda.cudaGetDevice.unwrap_or(missing),
+            ordinal: context.ordinal,
+            operators: [ncclSum, ncclProd, ncclMax, ncclMin, average],
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn operator(&self, op: ReduceOp) -> ncclRedOp_t {
+        self.operators[op as usize]
+    }
+}
 
 impl Call<'_> {
     /// `None` if the op needs the general path. Nothing has happened then.
@@ -17,7 +50,6 @@ impl Call<'_> {
         let (core, stream, signature) = (&**self.core, &*self.stream.state, &self.signature);
         let op = match signature.reduction {
             Some(ReductionKind::PreMulSum) => return None,
-            Some(ReductionKind::BuiltIn(ReduceOp::Avg)) if core.size == 1 => return None,
             Some(ReductionKind::BuiltIn(op)) => op,
             None => ReduceOp::Sum,
         };
@@ -26,41 +58,39 @@ impl Call<'_> {
             || kind.is_exchange()
             || kind == OpKind::Barrier
             || signature.data_type.is_fp8();
-        let libs = core.libs();
-        if special || self.config.is_some() || !libs.epoch.is_current() || stream.is_suspect() {
-            return None;
-        }
-        if stream.is_per_thread() && stream.check_thread().is_err() {
-            return None;
-        }
-        let mut current = -1;
-        // SAFETY: the out-pointer is valid.
-        if unsafe { libs.cuda.cudaGetDevice?(&mut current) } != cudaSuccess
-            || current != core.context.ordinal
+        if special || self.config.is_some() || !core.ready.epoch.is_current() || !stream.is_usable()
         {
             return None;
         }
         let mut turn = core.try_turn()?;
-        if !matches!(turn.shortcut, Some((stream_id, _)) if stream_id == stream.id) {
+        if turn.shortcut.stream_id != stream.id {
+            return None;
+        }
+        let mut current = MaybeUninit::uninit();
+        // SAFETY: the out-pointer is valid, and success means that it was written.
+        if unsafe {
+            (core.ready.get_device)(current.as_mut_ptr()) != cudaSuccess
+                || current.assume_init() != core.ready.ordinal
+        } {
             return None;
         }
 
         let number = turn.tally.count_collective();
-        let sequence = core.recorder.push(&turn, signature, number, stream.id);
+        let sequence = core
+            .recorder
+            .push(&turn, signature, number, turn.shortcut.stream_id);
         let launch = Launch::new(
             self,
             turn.handle(),
             ncclDataType_t(signature.data_type as _),
-            ncclRedOp_t(op as _),
+            core.ready.operator(op),
         );
         // SAFETY: the buffers fit the op, and the turn keeps the handle live. The stream is on the
         // communicator's device, which is current.
-        if let Err(failure) = unsafe { launch.native(libs, kind) } {
-            return Some(finish_slowly(*self, turn, failure));
+        if let Err(failure) = unsafe { launch.native(core.libs(), kind) } {
+            return Some(finish_slowly(self.rebuilt(), turn, failure));
         }
-        if let Some((_, lane)) = &turn.shortcut {
-            lane.count_unwatched(sequence);
-        }
+        turn.shortcut.count_unwatched(sequence);
         Some(if turn.leave() {
             Ok(())
         } else {

@@ -47,7 +47,7 @@ pub(crate) struct StreamState {
     pub id: u64,
     /// The one thread for which the handle means this stream, if it is the per-thread default.
     thread: Option<ThreadId>,
-    /// Set if the stream may have failed, so that an enqueue looks at the trail only then.
+    /// Set if the stream may have failed or is per-thread, so that an enqueue checks only then.
     suspect: AtomicBool,
     trail: Mutex<Trail>,
     /// `None` for a stream that this crate made and destroys.
@@ -195,7 +195,7 @@ impl StreamState {
             raw: Ptr(raw),
             id: NEXT_ID.fetch_add(1, Relaxed),
             thread,
-            suspect: AtomicBool::new(false),
+            suspect: AtomicBool::new(thread.is_some()),
             trail: Mutex::default(),
             owner,
         }
@@ -259,9 +259,15 @@ impl StreamState {
         lock(&self.trail).follow(core, lane);
     }
 
+    /// Whether this thread may enqueue ops here.
     #[inline]
-    pub fn is_suspect(&self) -> bool {
-        self.suspect.load(Relaxed)
+    pub fn is_usable(&self) -> bool {
+        !self.suspect.load(Relaxed) || self.passes_checks()
+    }
+
+    #[cold]
+    fn passes_checks(&self) -> bool {
+        self.check_thread().is_ok() && self.check_recovered().is_ok()
     }
 
     pub fn suspect(&self) {
@@ -270,18 +276,14 @@ impl StreamState {
 
     /// Fails if the caller has been told of a failure on this stream and has not recovered.
     pub fn check_recovered(&self) -> Result<()> {
-        if !self.is_suspect() {
+        if !self.suspect.load(Relaxed) {
             return Ok(());
         }
-        let mut trail = lock(&self.trail);
-        if let Some(failure) = trail
-            .pending()?
-            .iter()
-            .find_map(|pending| pending.failure())
-        {
+        let trail = lock(&self.trail);
+        if let Some(failure) = trail.failure() {
             return Err(failure.during("the stream needs Stream::recover after an earlier failure"));
         }
-        self.suspect.store(false, Relaxed);
+        self.suspect.store(self.is_per_thread(), Relaxed);
         Ok(())
     }
 

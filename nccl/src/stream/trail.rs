@@ -51,6 +51,18 @@ impl Trail {
         Ok(self.inherited.iter().cloned().chain(own).collect())
     }
 
+    pub fn failure(&self) -> Option<Error> {
+        let own = || {
+            self.lanes
+                .iter()
+                .find_map(|(core, lane)| core.gate.failure().filter(|_| !lane.is_confirmed()))
+        };
+        self.lost
+            .clone()
+            .or_else(|| self.inherited.iter().find_map(Pending::failure))
+            .or_else(own)
+    }
+
     /// Forgets those of `drained` that failed.
     pub fn forgive(&mut self, drained: &[Pending]) {
         let forgiven = |pending: &Pending| {
