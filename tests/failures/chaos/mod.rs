@@ -84,9 +84,10 @@ fn run(plan: &Plan, rank: &Rank) -> Result<String> {
     let comm = connect(plan, rank, &stream);
     let mut log = String::new();
     let rounds = catch_unwind(AssertUnwindSafe(|| {
-        let mut comm = Some(comm);
+        // Moved in, so that a panic drops it.
+        let comm = comm;
         for round in 0..plan.rounds.len() {
-            let Some(verdict) = run_round(plan, rank, &stream, &mut comm, round) else {
+            let Some(verdict) = run_round(plan, rank, &stream, &comm, round) else {
                 break;
             };
             log.push(verdict);
@@ -137,60 +138,57 @@ fn run_round(
     plan: &Plan,
     rank: &Rank,
     stream: &Stream,
-    slot: &mut Option<Communicator>,
+    comm: &Communicator,
     round: usize,
 ) -> Option<char> {
     let (me, steps) = (rank.index(), &plan.rounds[round]);
-    let mut outputs = Vec::new();
-    let mut failed = false;
-    for (index, step) in steps.iter().enumerate() {
-        if me == plan.victim && (round, index) == plan.moment {
-            thread::sleep(plan.delay);
-            match plan.mishap {
-                Mishap::None => {}
-                Mishap::Abort => thread::scope(|scope| {
-                    drop(scope.spawn(|| slot.as_ref().map(Communicator::abort)))
-                }),
-                Mishap::Stall => rank
-                    .machine()?
-                    .inject(me, Fault::StallOp { nth: 0 })
-                    .unwrap(),
-                Mishap::Panic => resume_unwind(Box::new(Mishap::Panic)),
-                Mishap::Drop => *slot = None,
-                Mishap::Kill => rank.kill_process(),
+    thread::scope(|scope| {
+        let mut outputs = Vec::new();
+        for (index, step) in steps.iter().enumerate() {
+            if me == plan.victim && (round, index) == plan.moment {
+                let pause = || thread::sleep(plan.delay);
+                match plan.mishap {
+                    Mishap::None => {}
+                    // From another thread, so that it can land in the middle of a call or an op.
+                    Mishap::Abort => drop(scope.spawn(move || (pause(), comm.abort()))),
+                    Mishap::Stall => rank
+                        .machine()?
+                        .inject(me, Fault::StallOp { nth: 0 })
+                        .unwrap(),
+                    Mishap::Drop => return None,
+                    Mishap::Panic => {
+                        pause();
+                        resume_unwind(Box::new(Mishap::Panic))
+                    }
+                    Mishap::Kill => {
+                        pause();
+                        rank.kill_process()
+                    }
+                }
+            }
+            match enqueue(comm, stream, step) {
+                Ok(output) => outputs.push(output),
+                Err(error) => {
+                    assert!(error.is_fatal(), "{error}");
+                    break;
+                }
             }
         }
-        match enqueue(slot.as_ref()?, stream, step) {
-            Ok(output) => outputs.push(output),
-            Err(error) => {
-                assert!(error.is_fatal(), "{error}");
-                failed = true;
-                break;
+        let (mut wrong, mut failed) = (false, false);
+        for (output, step) in outputs.iter().zip(steps) {
+            match output.to_vec() {
+                Ok(values) => {
+                    assert!(!failed, "a stream that had failed gave data");
+                    wrong |= values != step.output(me, plan.ranks);
+                }
+                Err(_) => failed = true,
             }
         }
-    }
-    let (mut wrong, mut download_failed) = (false, false);
-    for (output, step) in outputs.iter().zip(steps) {
-        match output.to_vec() {
-            Ok(values) => {
-                assert!(!download_failed, "a stream that had failed gave data");
-                wrong |= values != step.output(me, plan.ranks);
-            }
-            Err(_) => download_failed = true,
-        }
-    }
-    failed |= download_failed;
-    // Wrong data may stem from a peer's failure in silent mode, but never follow the rank's own.
-    assert!(
-        !(wrong && failed),
-        "a rank that saw a failure got wrong data"
-    );
-    Some(if failed {
-        FAILED
-    } else if wrong {
-        WRONG
-    } else {
-        RIGHT
+        Some(match (wrong, failed || outputs.len() < steps.len()) {
+            (true, _) => WRONG,
+            (_, true) => FAILED,
+            _ => RIGHT,
+        })
     })
 }
 

@@ -50,7 +50,7 @@ pub struct Plan {
     pub victim: usize,
     /// The round, and the step in it before which the mishap starts.
     pub moment: (usize, usize),
-    /// How long the victim's earlier steps get to run before it strikes.
+    /// How long after that moment an abort, a panic or a kill strikes.
     pub delay: Duration,
 }
 
