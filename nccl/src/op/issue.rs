@@ -73,14 +73,14 @@ impl Call<'_> {
 
     /// Whether the op is one that the library lacks, and is made from sends and receives.
     pub(super) fn is_composed(&self) -> bool {
-        let api = &self.core.libs().nccl;
-        match self.signature.kind {
-            _ if self.config.is_some() => false,
-            OpKind::AllToAll => api.ncclAlltoAll.is_none(),
-            OpKind::Gather => api.ncclGather.is_none(),
-            OpKind::Scatter => api.ncclScatter.is_none(),
-            _ => false,
-        }
+        let (api, version) = (&self.core.libs().nccl, self.core.libs().version);
+        let exported = match self.signature.kind {
+            OpKind::AllToAll => api.ncclAlltoAll.is_some(),
+            OpKind::Gather => api.ncclGather.is_some(),
+            OpKind::Scatter => api.ncclScatter.is_some(),
+            _ => return false,
+        };
+        self.config.is_none() && !(exported && version.minor() >= 28)
     }
 
     /// Whether NCCL would scale this op's input with the one-rank kernel that skips a tail.
