@@ -5,3 +5,8 @@ mod rig;
 
 pub use job::{Job, Layout, Outcome, Rank};
 pub use rig::{PATIENCE, Rig, eventually, expect_error};
+
+/// Runs the README's programs as doctests.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

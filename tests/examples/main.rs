@@ -199,3 +199,18 @@ fn a_process_with_a_damaged_id_is_refused() {
     let run = run_on("emu", "process_per_rank", &["--rank", "1", "--id", "AAAA"]);
     assert_refused(run, "invalid value 'AAAA' for '--id");
 }
+
+#[test]
+fn the_ranks_that_are_left_redo_the_step_and_finish() {
+    let lines = succeeds("lose_a_rank", &[]);
+    let failed = |line: &&String| line.starts_with("step 2 failed: all_reduce #2");
+    assert_eq!(lines.iter().filter(failed).count(), 2, "{lines:?}");
+    let sums = lines.iter().filter(|line| line.contains("sum to"));
+    let expected = [
+        "step 1: 3 ranks sum to 3",
+        "step 2: 2 ranks sum to 4",
+        "step 3: 2 ranks sum to 6",
+        "step 4: 2 ranks sum to 8",
+    ];
+    assert_eq!(sums.collect::<Vec<_>>(), expected);
+}
