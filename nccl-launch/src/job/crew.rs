@@ -102,6 +102,7 @@ impl Crew {
             };
             // Without the store, the others fail at their next call to it.
             let _ = session.post(&session.hasty_store(), news);
+            session.fail_comms();
         }
     }
 

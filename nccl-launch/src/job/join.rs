@@ -10,7 +10,7 @@ use std::net::SocketAddr;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use nccl::{Error, Result};
+use nccl::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
 use super::machine::Machine;
@@ -130,10 +130,10 @@ impl Joiner<'_> {
         self.meeting.store.put(&self.call_key(), &call)?;
         let gathered = self.gather(&call, &store);
         store.put(ANSWER, &gathered.clone().map_err(Fault::from))?;
-        if let (Err(_), Some(server)) = (&gathered, &self.meeting.server) {
-            // The others need the store to learn why.
-            let refused = Instant::now();
-            while server.client_count() > 1 && refused.elapsed() < GRACE {
+        if let (Err(error), Some(server)) = (&gathered, &self.meeting.server) {
+            // The others need the store to learn why. Before the deadline, some may be on their way.
+            let (refused, early) = (Instant::now(), error.kind() != ErrorKind::Timeout);
+            while (early || server.client_count() > 1) && refused.elapsed() < GRACE {
                 thread::sleep(GLANCE / 10);
             }
         }

@@ -6,6 +6,7 @@
 //! communicator to all this, and `explain`s its timeouts.
 
 mod builder;
+mod closing;
 mod compare;
 mod crew;
 mod device;

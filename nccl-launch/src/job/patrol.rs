@@ -49,20 +49,20 @@ impl Session {
         if self.pass_on_failure(comm) {
             return before;
         }
-        let record = comm.observer.flight_record();
-        let pending = record
-            .as_ref()
-            .and_then(|record| record.ops().iter().rfind(|op| !op.is_confirmed()));
-        let Some(sequence) = pending.map(|op| op.sequence()) else {
-            return Stall::default();
+        let Some(record) = comm.observer.flight_record() else {
+            return before;
         };
+        if record.ops().iter().all(|op| op.is_confirmed()) && !comm.observer.splits().1 {
+            return Stall::default();
+        }
+        let sequence = record.ops().last().map_or(0, |op| op.sequence());
         let rounds = if sequence == before.sequence {
             before.rounds + 1
         } else {
             0
         };
         // Ops that nobody waits for look stalled for good, so the store is soon asked less often.
-        if rounds > 0 && (rounds < 4 || rounds % 4 == 0) && self.has_store() {
+        if rounds > 0 && (rounds < 4 || rounds.is_multiple_of(4)) {
             self.check_for_closers(comm);
         }
         Stall { sequence, rounds }

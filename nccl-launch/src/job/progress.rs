@@ -88,6 +88,8 @@ pub(super) struct Progress {
     pub job_rank: usize,
     pub host: Text,
     pub closed: bool,
+    /// The number of splits that have ended.
+    pub splits: u64,
     /// The flight record reached back to the first op.
     pub whole: bool,
     /// The ops around the first pending one, and the last of each lane; oldest first.

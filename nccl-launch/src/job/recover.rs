@@ -5,6 +5,7 @@
 //! picks, so a generation never has two successors. A member that is lost meanwhile ends the new
 //! generation at once, and the survivors go round again.
 
+use std::thread;
 use std::time::Instant;
 
 use nccl::{Communicator, Config, Error, Result};
@@ -51,13 +52,26 @@ impl Job {
             }
             .run();
             crew.adopt(next.map_err(|error| during(error, "the job cannot recover"))?);
-            let is_lost = |&launched: &usize| session.known().loss_of(launched).is_some();
             match self.communicator(config) {
-                Err(_) if self.crew.membership.members.iter().any(is_lost) => {}
+                Err(error)
+                    if error.is_fatal() && loses_a_member(&session, &self.crew.membership) => {}
                 made => return made,
             }
         }
     }
+}
+
+/// Another rank's word of a loss can come before the news does.
+fn loses_a_member(session: &Session, membership: &Membership) -> bool {
+    let is_lost = |&launched: &usize| session.known().loss_of(launched).is_some();
+    let asked = Instant::now();
+    while !membership.members.iter().any(is_lost) {
+        if asked.elapsed() >= GRACE {
+            return false;
+        }
+        thread::sleep(GLANCE / 10);
+    }
+    true
 }
 
 struct Recovery<'a> {

@@ -256,5 +256,30 @@ impl Session {
 fn can_call(caller: &Contact, callee: &Contact) -> bool {
     let (here, there) = (&caller.machine, &callee.machine);
     let together = here.boot_id == there.boot_id && here.hostname == there.hostname;
-    together || !callee.address.ip().is_loopback() || caller.address.ip().is_loopback()
+    let on_loopback = |contact: &Contact| contact.address.ip().to_canonical().is_loopback();
+    together || !on_loopback(callee) || on_loopback(caller)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::job::machine::Machine;
+
+    #[test]
+    fn a_loopback_address_is_not_called_from_another_machine() {
+        let at = |host: &str, address: &str| Contact {
+            host: Text::of(host),
+            machine: Machine {
+                hostname: Text::of(host),
+                ..Machine::this()
+            },
+            pid: 1,
+            address: address.parse().unwrap(),
+            token: 0,
+        };
+        let (master, worker) = (at("a", "127.0.0.1:1"), at("b", "192.0.2.2:1"));
+        assert!(!can_call(&worker, &master));
+        assert!(can_call(&master, &worker));
+        assert!(can_call(&at("a", "192.0.2.1:1"), &master));
+    }
 }

@@ -207,32 +207,39 @@ impl Session {
     }
 
     fn listen(&self) {
+        let mut broken_before = false;
         while !self.has_left() {
             let key = entry_key(self.known().cursor);
             let next = || match self.store.wait_for(&[&key], Duration::from_secs(5))? {
                 true => self.store.try_get(&key),
                 false => Ok(None),
             };
-            match next() {
+            let read = next();
+            // One connection can break while the store lives.
+            let broken = read
+                .as_ref()
+                .is_err_and(|error| error.kind() == ErrorKind::Remote);
+            match read {
                 Ok(Some(bytes)) => self.take(decode(&bytes).ok()),
                 Ok(None) => {}
-                Err(error) if error.kind() == ErrorKind::Timeout => thread::sleep(GLANCE),
-                Err(_) => return self.lose_store(),
+                Err(_) if broken && broken_before => return self.lose_store(),
+                Err(_) => thread::sleep(GLANCE / 10),
             }
+            broken_before = broken;
         }
     }
 
     fn take(&self, entry: Option<Entry>) {
         let counts = self.known().read(entry.as_ref());
-        match entry.filter(|_| counts).map(|entry| (entry.by, entry.news)) {
-            Some((_, News::Question { key })) => self.answer(key),
-            Some((by, News::CommFailed { key, .. })) if by != self.me.launched => {
-                self.fail_comm(key)
+        match entry.filter(|_| counts).map(|entry| entry.news) {
+            Some(News::Question { key }) => self.answer(key),
+            Some(News::Lost(Loss { who, how })) => {
+                tracing::warn!(rank = who.launched, host = %who.host, ?how, "rank lost");
+                self.fail_comms();
             }
-            Some((_, News::Lost(loss))) => {
-                tracing::warn!(rank = loss.who.launched, host = %loss.who.host, how = ?loss.how, "rank lost");
-            }
-            _ => {}
+            Some(News::HostLeft) => self.remember_host(),
+            Some(_) => self.fail_comms(),
+            None => {}
         }
     }
 

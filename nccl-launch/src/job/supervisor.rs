@@ -1,8 +1,8 @@
 //! The job's side of a communicator: it reports lost ranks, explains timeouts, and tells the other
-//! ranks when this one gives up or closes.
+//! ranks when this one gives up.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -12,14 +12,13 @@ use super::compare::Channels;
 use super::explain::explain;
 use super::membership::Membership;
 use super::news::News;
-use super::progress::{Lane, Note, Progress};
+use super::progress::{Note, Progress};
 use super::record::{KEYS_PER_REQUEST, Records, decode};
 use super::session::Session;
-use super::{lock, remote, timeout};
-use crate::store::Store;
+use super::{lock, timeout};
 
 /// How long the ranks get to say where they are, of the 700 ms that a timeout waits.
-const ANSWER_LIMIT: Duration = Duration::from_millis(350);
+const ANSWER_LIMIT: Duration = Duration::from_millis(400);
 const EXPLAIN_LIMIT: Duration = Duration::from_millis(680);
 
 /// Supervises one communicator of the job, and those derived from it.
@@ -36,6 +35,8 @@ pub(super) struct Watched {
     pub observer: Observer,
     pub membership: Arc<Membership>,
     pub channels: Mutex<Channels>,
+    /// The rank here of the store's host and where it closed, kept for when the store is gone.
+    pub host_closed: OnceLock<(usize, Progress)>,
 }
 
 impl Watched {
@@ -43,7 +44,7 @@ impl Watched {
         format!("comm/{:016x}/{name}", self.observer.key())
     }
 
-    fn progress_key(&self, rank: usize) -> String {
+    pub fn progress_key(&self, rank: usize) -> String {
         self.key(&format!("progress/{rank}"))
     }
 }
@@ -57,17 +58,18 @@ impl Supervisor for Warden {
     }
 
     fn attach(&self, observer: Observer) {
-        let (key, membership) = (observer.key(), self.membership.clone());
+        let membership = self.membership.clone();
         self.ready.store(true, SeqCst);
         self.session.users.fetch_add(1, SeqCst);
         let comm = Watched {
             observer,
             membership,
             channels: Mutex::default(),
+            host_closed: OnceLock::new(),
         };
         lock(&self.session.comms).push(Arc::new(comm));
         // A quicker rank may have given it up already.
-        self.session.fail_comm(key);
+        self.session.fail_comms();
     }
 
     fn detach(&self, observer: &Observer) {
@@ -85,6 +87,9 @@ impl Supervisor for Warden {
     fn explain(&self, observer: &Observer) -> Option<String> {
         let (session, key, started) = (&self.session, observer.key(), Instant::now());
         let comm = session.comm(key)?;
+        if !session.has_store() {
+            return Some("the other ranks cannot be asked, as the job's store is gone".to_owned());
+        }
         if !session.post(&session.store, News::Question { key }).ok()? {
             // One rank explains for all, and its word fails this communicator.
             while observer.failure().is_none() && started.elapsed() < EXPLAIN_LIMIT {
@@ -94,7 +99,7 @@ impl Supervisor for Warden {
         }
         let explanation = explain(&session.collect_answers(&comm).ok()?);
         let (name, waited) = (comm.membership.name(&session.me), observer.timeout());
-        // The others hear of it before this rank's stopped kernel can hand them garbage.
+        // In the news before this rank's kernel stops, which can hand the others garbage.
         let cause = timeout(format!("{name} timed out after {waited:?}: {explanation}"));
         session.give_up(&comm.membership, key, cause);
         Some(explanation)
@@ -117,12 +122,17 @@ impl Session {
             .cloned()
     }
 
-    /// Fails the communicator if the news says that another rank has given it up.
-    pub fn fail_comm(&self, key: u64) {
-        let failure = self.known().comm_failure(key);
-        if let (Some(failure), Some(comm)) = (failure, self.comm(key)) {
-            comm.observer
-                .fail(self.check(&comm.membership).err().unwrap_or(failure));
+    /// Fails the communicators that the news has doomed, without waiting for their watchdog.
+    pub fn fail_comms(&self) {
+        let comms = lock(&self.comms).clone();
+        for comm in comms
+            .iter()
+            .filter(|comm| comm.observer.failure().is_none())
+        {
+            let given_up = self.known().comm_failure(comm.observer.key());
+            if let Some(failure) = self.check(&comm.membership).err().or(given_up) {
+                comm.observer.fail(failure);
+            }
         }
     }
 
@@ -166,6 +176,7 @@ impl Session {
         Some(Progress {
             job_rank: comm.membership.rank,
             host: self.me.host.clone(),
+            splits: comm.observer.splits().0,
             ..progress
         })
     }
@@ -218,66 +229,5 @@ impl Session {
             .into_iter()
             .map(|bytes| decode(&bytes?).ok())
             .collect())
-    }
-
-    /// Leaves word of how the communicator ended here, for ranks that may still wait for this one.
-    pub fn sign_off(&self, comm: &Watched) {
-        if !self.pass_on_failure(comm) && self.has_store() && self.check(&comm.membership).is_ok() {
-            // Without the store they are left to their timeouts.
-            let _ = self.record_closing(&self.hasty_store(), comm);
-        }
-    }
-
-    fn record_closing(&self, store: &Store, comm: &Watched) -> Result<()> {
-        let (rank, size) = (comm.observer.rank(), comm.observer.size());
-        let Some(progress) = self.progress(comm) else {
-            return Ok(());
-        };
-        store.put(
-            &comm.progress_key(rank),
-            &Progress {
-                closed: true,
-                ..progress
-            },
-        )?;
-        store.put(&comm.key("closed"), &rank)?;
-        if store.add(&comm.key("closers"), 1)? != size as i64 {
-            return Ok(());
-        }
-        let keys = (0..size).map(|rank| comm.progress_key(rank));
-        keys.chain([comm.key("closed"), comm.key("closers")])
-            .try_for_each(|key| store.delete(&key).map(drop))
-    }
-
-    /// An error if one of `ops` needs a rank that has closed the communicator without issuing its part.
-    pub fn orphaned<'a>(
-        &self,
-        comm: &Watched,
-        ops: impl IntoIterator<Item = &'a Note>,
-    ) -> Result<Option<Error>> {
-        let Some(closer) = self.store.peek::<usize>(&comm.key("closed"))? else {
-            return Ok(None);
-        };
-        for op in ops {
-            let (rank, lane) = op
-                .lane
-                .opposite(comm.observer.rank())
-                .unwrap_or((closer, Lane::Collective));
-            let other = self.store.peek::<Progress>(&comm.progress_key(rank))?;
-            if let Some(other) = other.filter(|other| other.closed && other.lacks(lane, op.number))
-            {
-                let last = other
-                    .ops
-                    .last()
-                    .map_or("before its first op".to_owned(), |last| {
-                        format!("after {last}")
-                    });
-                return Ok(Some(remote(format!(
-                    "rank {} on host {} closed the communicator {last}, so {op} can never finish",
-                    other.job_rank, other.host
-                ))));
-            }
-        }
-        Ok(None)
     }
 }
