@@ -1,0 +1,260 @@
+//! Starts the current test again as the ranks of a job, and talks to them by lines.
+
+use std::collections::HashMap;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::os::unix::process::CommandExt;
+use std::process::{self, Child, Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+use std::{env, fmt, thread};
+
+use nccl_launch::{Store, StoreOptions, StoreServer};
+
+use crate::assert_has;
+use crate::pytorch::sandbox::{Host, python};
+
+const IS_RANK: &str = "NCCL_RS_TEST_RANK";
+/// Marks a rank's own lines among those of the test harness.
+const MARK: &str = "@@ ";
+/// Far below the default timeouts, so a test that passes did not wait for one of those.
+const DEADLINE: Duration = Duration::from_secs(100);
+
+/// In a rank, runs `body`, says `ok` or the error, and exits. In the test itself it does nothing.
+pub fn as_rank(body: impl FnOnce() -> nccl::Result<()>) {
+    if env::var_os(IS_RANK).is_some() {
+        let outcome = body();
+        say(outcome
+            .as_ref()
+            .map_or_else(|error| format!("{error:?}"), |()| "ok".into()));
+        process::exit(i32::from(outcome.is_err()));
+    }
+}
+
+pub fn launched_rank() -> usize {
+    env::var(IS_RANK).unwrap().parse().unwrap()
+}
+
+pub fn say(line: impl fmt::Display) {
+    println!("{MARK}{line}");
+}
+
+pub fn await_cue() {
+    io::stdin().read_line(&mut String::new()).unwrap();
+}
+
+/// Who hosts the store.
+#[derive(Clone, Copy)]
+pub enum Venue {
+    Rank0,
+    /// The test does, as a launcher would.
+    Agent,
+    /// PyTorch does, with this backend.
+    PyTorch(&'static str),
+}
+
+pub struct Launch {
+    size: usize,
+    pub address: SocketAddr,
+    variables: Vec<(&'static str, String)>,
+    ranks: HashMap<usize, Rank>,
+    _hosts: (Option<StoreServer>, Option<Host>),
+}
+
+pub struct Rank {
+    process: Child,
+    lines: Receiver<String>,
+}
+
+impl Launch {
+    pub fn new(size: usize, venue: Venue) -> Self {
+        // With a loopback address of its own, no other test can take the port.
+        static NEXT: AtomicU8 = AtomicU8::new(1);
+        let [.., high, low] = process::id().to_be_bytes();
+        let any = SocketAddr::from(([127, high | 1, low, NEXT.fetch_add(1, Relaxed)], 0));
+        let (address, hosts) = match venue {
+            Venue::Rank0 => (
+                TcpListener::bind(any).unwrap().local_addr().unwrap(),
+                (None, None),
+            ),
+            Venue::Agent => {
+                let server = StoreServer::bind(any, &StoreOptions::default().secret(None)).unwrap();
+                (server.local_addr(), (Some(server), None))
+            }
+            Venue::PyTorch(backend) => {
+                let mut host = Host::start(python(&["host", backend]));
+                (
+                    (Ipv4Addr::LOCALHOST, host.new_store()).into(),
+                    (None, Some(host)),
+                )
+            }
+        };
+        let launch = Self {
+            size,
+            address,
+            variables: Vec::new(),
+            ranks: HashMap::new(),
+            _hosts: hosts,
+        };
+        launch
+            .with("WORLD_SIZE", size)
+            .with("MASTER_ADDR", address.ip())
+            .with("MASTER_PORT", address.port())
+            .with(
+                "TORCHELASTIC_USE_AGENT_STORE",
+                !matches!(venue, Venue::Rank0),
+            )
+            .with("NCCL_RS_RUNTIME", "emu")
+            // As on GPUs, where only the job can tell what is wrong.
+            .with("NCCL_EMU_SILENT", 1)
+    }
+
+    pub fn with(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.variables.push((name, value.to_string()));
+        self
+    }
+
+    pub fn start_all(mut self) -> Self {
+        (0..self.size).for_each(|rank| self.start(rank, &[]));
+        self
+    }
+
+    /// Replaces any process that has this rank.
+    pub fn start(&mut self, rank: usize, variables: &[(&str, &str)]) {
+        self.ranks.remove(&rank);
+        self.ranks.insert(rank, self.spawn(rank, variables));
+    }
+
+    pub fn spawn(&self, rank: usize, variables: &[(&str, &str)]) -> Rank {
+        let mut command = this_test(Command::new(env::current_exe().unwrap()));
+        command
+            .env_clear()
+            .envs(env::vars().filter(|(name, _)| name == "NCCL_RS_OUTER_NETWORK"));
+        command
+            .envs(self.variables.iter().cloned())
+            .envs(variables.iter().copied());
+        command.envs(["RANK", IS_RANK].map(|name| (name, rank.to_string())));
+        // SAFETY: `prctl` may be called between fork and exec.
+        unsafe {
+            command.pre_exec(|| {
+                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+                Ok(())
+            })
+        };
+        let mut process = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let (output, (sender, lines)) = (
+            BufReader::new(process.stdout.take().unwrap()),
+            mpsc::channel(),
+        );
+        thread::spawn(move || {
+            let said = |line: String| Some(line.split_once(MARK)?.1.to_owned());
+            output
+                .lines()
+                .map_while(Result::ok)
+                .filter_map(said)
+                .try_for_each(|line| sender.send(line))
+        });
+        Rank { process, lines }
+    }
+
+    pub fn rank(&mut self, rank: usize) -> &mut Rank {
+        self.ranks.get_mut(&rank).unwrap()
+    }
+
+    /// Each of these ranks says a line that has all the parts.
+    #[track_caller]
+    pub fn expect(&mut self, ranks: impl IntoIterator<Item = usize>, parts: &[&str]) {
+        for rank in ranks {
+            self.rank(rank).expect(parts);
+        }
+    }
+
+    #[track_caller]
+    pub fn expect_ok(&mut self, ranks: impl IntoIterator<Item = usize>) {
+        for rank in ranks {
+            assert_eq!(self.rank(rank).hear(), "ok", "on rank {rank}");
+        }
+    }
+
+    pub fn cue(&mut self, ranks: impl IntoIterator<Item = usize>) {
+        ranks.into_iter().for_each(|rank| self.rank(rank).cue());
+    }
+
+    pub fn store(&self) -> Store {
+        let options = StoreOptions::default().secret(None).timeout(DEADLINE);
+        Store::connect(
+            &self.address.ip().to_string(),
+            self.address.port(),
+            &options,
+        )
+        .unwrap()
+    }
+
+    /// Asks in the store's own protocol, as our client has no such call.
+    pub fn key_count(&self) -> i64 {
+        let (mut socket, mut count) = (TcpStream::connect(self.address).unwrap(), [0; 8]);
+        socket.write_all(&[0, 0xCE, 0xF7, 0x85, 0x3C, 7]).unwrap();
+        socket.read_exact(&mut count).unwrap();
+        i64::from_le_bytes(count)
+    }
+}
+
+impl Rank {
+    #[track_caller]
+    pub fn hear(&self) -> String {
+        self.lines
+            .recv_timeout(DEADLINE)
+            .expect("the rank says a line")
+    }
+
+    #[track_caller]
+    pub fn expect(&self, parts: &[&str]) {
+        assert_has(&self.hear(), parts);
+    }
+
+    pub fn cue(&self) {
+        writeln!(self.process.stdin.as_ref().unwrap()).unwrap();
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
+    pub fn signal(&self, signal: i32) {
+        // SAFETY: takes no pointer, and the child has not been waited for.
+        assert_eq!(unsafe { libc::kill(self.pid() as i32, signal) }, 0);
+    }
+
+    pub fn exit_status(&mut self) -> ExitStatus {
+        wait_until(|| self.process.try_wait().unwrap().is_some());
+        self.process.wait().unwrap()
+    }
+}
+
+impl Drop for Rank {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
+/// Makes `program`, which is this test binary, run only the current test.
+pub fn this_test(mut program: Command) -> Command {
+    program.arg(thread::current().name().unwrap());
+    program.args(["--exact", "--include-ignored", "--nocapture"]);
+    program
+}
+
+#[track_caller]
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(started.elapsed() < DEADLINE, "it never happened");
+        thread::sleep(Duration::from_millis(10));
+    }
+}

@@ -1,0 +1,53 @@
+//! Jobs of real processes on loopback, on the emulator, which needs Linux for that.
+//!
+//! A test begins with [`as_rank`], and then starts itself again once per rank.
+#![cfg(target_os = "linux")]
+
+mod collectives;
+mod deaths;
+mod devices;
+mod hangs;
+mod joining;
+mod launch;
+mod leaving;
+mod pytorch;
+mod recovery;
+
+use std::time::Duration;
+
+use nccl::{Communicator, Config, DeviceBuffer, Error, ErrorKind, ReduceOp::Sum, Result, Stream};
+use nccl_launch::Job;
+
+use launch::{Launch, Venue, as_rank, await_cue, launched_rank, say};
+
+/// Adds up one number per rank.
+fn sum(comm: &Communicator, value: u64) -> Result<u64> {
+    let mut buffer = DeviceBuffer::from_slice(&Stream::new(comm.device())?, &[value])?;
+    comm.all_reduce_in_place(&mut buffer, Sum).enqueue()?;
+    Ok(buffer.to_vec()?[0])
+}
+
+/// Joins, and makes a communicator that has been used once.
+fn connect(config: &Config) -> Result<(Job, Communicator)> {
+    let job = Job::from_env()?;
+    let comm = job.communicator(config)?;
+    assert_eq!(sum(&comm, 1)?, job.size() as u64);
+    job.barrier()?;
+    Ok((job, comm))
+}
+
+/// What a rank does when only joining matters.
+fn join_and_sum() -> Result<()> {
+    connect(&Config::default()).map(drop)
+}
+
+fn host() -> String {
+    gethostname::gethostname().into_string().unwrap()
+}
+
+#[track_caller]
+fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in {text:?}");
+    }
+}

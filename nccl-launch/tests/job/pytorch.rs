@@ -1,0 +1,49 @@
+//! The scenarios that lean hardest on the store, with PyTorch hosting it.
+
+#[path = "../store/pytorch/sandbox.rs"]
+pub mod sandbox;
+
+use super::launch::this_test;
+use super::*;
+
+fn on(backend: &'static str, scenario: fn(Venue)) {
+    if sandbox::is_inside() {
+        return scenario(Venue::PyTorch(backend));
+    }
+    assert!(
+        this_test(sandbox::this_program())
+            .status()
+            .unwrap()
+            .success()
+    );
+}
+
+#[test]
+#[ignore = "needs PyTorch and a network namespace"]
+fn a_restart_ignores_the_old_keys_of_pytorchs_store() {
+    on("libuv", joining::restart_among_old_keys);
+}
+
+#[test]
+#[ignore = "needs PyTorch and a network namespace"]
+fn survivors_recover_from_rank_0s_death_on_pytorchs_store() {
+    on("libuv", recovery::lose_rank_0);
+}
+
+#[test]
+#[ignore = "needs PyTorch and a network namespace"]
+fn survivors_recover_on_pytorchs_older_store() {
+    on("poll", recovery::lose_rank_0);
+}
+
+#[test]
+#[ignore = "needs PyTorch and a network namespace"]
+fn a_hang_is_explained_through_pytorchs_store() {
+    on("libuv", hangs::different_kinds);
+}
+
+#[test]
+#[ignore = "needs PyTorch and a network namespace"]
+fn host_collectives_leave_no_keys_in_pytorchs_store() {
+    on("libuv", collectives::many_rounds);
+}
