@@ -53,6 +53,8 @@ fn build() -> Result<Vec<(PathBuf, PathBuf)>> {
             "--release",
             "--package=nccl-workspace",
             "--examples",
+            "--package=nccl-cli",
+            "--bin=nccl-rs",
         ])
         .args(
             TESTS
@@ -71,6 +73,8 @@ fn build() -> Result<Vec<(PathBuf, PathBuf)>> {
         {
             let folder = if artifact.target.is_example() {
                 "examples"
+            } else if artifact.target.is_bin() {
+                "bin"
             } else {
                 "tests"
             };

@@ -17,6 +17,8 @@ steps() {
     step 30 examples/ring_allreduce --count 1000003
     step 30 examples/thread_per_rank
     step 30 examples/process_per_rank
+    job 30 job_allreduce
+    job 50 job_hang
     tests 40 conformance any_runtime::one_rank
     tests 70 conformance any_runtime::processes::ranks_2
     tests 90 api any_runtime ${gpu_only:+"$gpu_only"}
@@ -56,6 +58,18 @@ step() {
         record FAILED $((SECONDS - started)) "$* (no test has such a name)"
     else
         record passed $((SECONDS - started)) "$*"
+    fi
+}
+
+# job SECONDS EXAMPLE
+job() {
+    if [[ $gpus == 1 ]]; then
+        # With a host id each, NCCL lets two ranks share the GPU, and connects them over sockets.
+        # shellcheck disable=SC2016
+        NCCL_IB_DISABLE=1 NCCL_NET=Socket NCCL_NET_PLUGIN=none NCCL_MNNVL_ENABLE=0 NCCL_NVLS_ENABLE=0 \
+            step "$1" bin/nccl-rs run -n 2 -- sh -c 'NCCL_HOSTID=rank$RANK exec "$0"' "$bundle/examples/$2"
+    else
+        step "$1" bin/nccl-rs run -n "${gpus:-2}" -- "$bundle/examples/$2"
     fi
 }
 
@@ -120,7 +134,7 @@ report=${1:-$bundle/report.txt}
 log=$(mktemp) || refuse "cannot make a temporary file"
 trap 'rm -f "$log"' EXIT
 # Some ways of copying a folder lose the modes.
-chmod +x "$bundle"/{examples,tests}/* 2>/dev/null
+chmod +x "$bundle"/{bin,examples,tests}/* 2>/dev/null
 
 # Never left unset: a host whose driver is broken must fail, not pass on the emulator.
 choice=${NCCL_RS_RUNTIME-}
