@@ -82,9 +82,7 @@ fn a_forked_child_disturbs_neither_the_client_nor_the_server() {
         store.set("go", b"").unwrap();
         let mut status = -1;
         // SAFETY: `status` is valid for a write.
-        assert_eq!(
-            (unsafe { libc::waitpid(child, &mut status, 0) }, status),
-            (child, 0)
-        );
+        let ended = unsafe { libc::waitpid(child, &mut status, 0) };
+        assert_eq!((ended, status), (child, 0));
     });
 }
