@@ -31,6 +31,8 @@ pub(super) struct Header {
     pub bell: Alone<Bell>,
     /// 1 + the first rank that stopped. After that no collective can complete.
     pub first_stopped: AtomicU32,
+    /// 0, or the first collective that a stopped rank may have skipped.
+    pub first_skipped: AtomicU64,
     ranks: AtomicU32,
     /// How many ranks have filled in their slots, mapped their peers, and connected.
     pub joined: AtomicU32,
@@ -50,6 +52,9 @@ pub(super) struct Slot {
     pub bell: Alone<Bell>,
     /// 0, or the `Stop` that ended its part in the data protocols.
     pub stop: AtomicU32,
+    /// In silent mode: the collectives of the kernels that it has begun, and whether it skips them.
+    pub collectives_begun: AtomicU64,
+    pub skipping: AtomicU32,
     /// Bits of how far its life has got.
     pub life: AtomicU32,
     /// 1 when it has taken the slot, 2 when `member` is filled in.
@@ -76,6 +81,9 @@ pub(super) struct Channel {
     pub taken: AtomicU64,
     pub offset: AtomicU64,
     pub bytes: AtomicU64,
+    /// In silent mode: the ops of the kernels that each side has begun.
+    pub sends_begun: AtomicU64,
+    pub receives_begun: AtomicU64,
     pub sender_connected: AtomicU32,
     pub receiver_connected: AtomicU32,
 }

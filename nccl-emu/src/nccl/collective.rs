@@ -9,10 +9,10 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::atomic::{Ordering::Relaxed, Ordering::SeqCst, fence};
 
-use super::Failure;
 use super::link::Link;
 use super::op::{Kind, Op};
 use super::watch::{Halt, Look, Watch};
+use super::{Failure, skip};
 use crate::reduce::{Operator, Source, Type, reduce};
 
 type Result<T = ()> = std::result::Result<T, Halt>;
@@ -112,15 +112,38 @@ pub(super) fn scales(op: &Op) -> bool {
 /// # Safety
 /// The op has passed its check.
 pub(super) unsafe fn run(link: &Link, watch: &Watch, op: &Op, version: i32) -> Result {
-    let mut this = Collective {
+    let number = Call::of(link, link.rank).number + 1;
+    let this = Collective {
         link,
         watch,
         op,
+        number,
         calls: Vec::new(),
     };
     // SAFETY: the caller's promise.
+    match unsafe { take_part(this, version) } {
+        Err(Halt::Failed(_)) if !watch.checking && skip::is_spoiled(link, number) => {
+            // The output stays as it is, and the op ends once no rank is missing.
+            let signalled = |rank| {
+                let begun = &link.board.slot(rank).collectives_begun;
+                Call::of(link, rank).number >= number
+                    || skip::has_skipped(link, rank, begun, number)
+            };
+            let bell = &link.board.header().bell;
+            bell.ring();
+            op.leave_buffers_to_peers(link);
+            watch.wait(bell, || (0..link.size()).all(signalled), |_| None)
+        }
+        result => result,
+    }
+}
+
+/// # Safety
+/// The op has passed its check.
+unsafe fn take_part(mut this: Collective, version: i32) -> Result {
+    let (link, op, number) = (this.link, this.op, this.number);
+    // SAFETY: the caller's promise.
     let scalar = unsafe { op.scalar() };
-    let number = Call::of(link, link.rank).number + 1;
     let (send, recv) = (op.send.offset(), op.recv.offset());
     // Whoever sees the new number must also see this rank's finished sends and receives.
     fence(SeqCst);
@@ -135,6 +158,9 @@ pub(super) unsafe fn run(link: &Link, watch: &Watch, op: &Op, version: i32) -> R
     .post(link);
     this.barrier()?;
     this.calls = (0..link.size()).map(|rank| Call::of(link, rank)).collect();
+    // A rank that has left a spoiled collective may have posted its next call.
+    fence(SeqCst);
+    this.unless_spoiled()?;
     this.compare()?;
 
     let (rank, block) = (link.rank, op.block());
@@ -180,6 +206,7 @@ struct Collective<'a> {
     link: &'a Link,
     watch: &'a Watch,
     op: &'a Op,
+    number: u64,
     calls: Vec<Call>,
 }
 
@@ -193,18 +220,27 @@ impl Collective<'_> {
         link.slot().barriers.store(number, Relaxed);
         if last {
             header.bell.ring();
-            return Ok(());
+            return self.unless_spoiled();
         }
         self.watch.wait(
             &header.bell,
-            || header.arrivals.load(SeqCst) >= target,
+            || header.arrivals.load(SeqCst) >= target || skip::is_spoiled(link, self.number),
             |look| {
                 if look == Look::Thorough {
                     link.probe(|rank| link.board.slot(rank).barriers.load(Relaxed) < number);
                 }
                 link.blame_any()
             },
-        )
+        )?;
+        self.unless_spoiled()
+    }
+
+    /// A rank stops before it skips, so there is always one to blame.
+    fn unless_spoiled(&self) -> Result {
+        skip::is_spoiled(self.link, self.number)
+            .then(|| self.link.blame_any())
+            .flatten()
+            .map_or(Ok(()), |failure| Err(failure.into()))
     }
 
     fn compare(&self) -> Result {

@@ -12,7 +12,7 @@ use super::comm::Comm;
 use super::link::{Link, Stop};
 use super::op::{Kind, Op};
 use super::watch::{Halt, Watch};
-use super::{Failure, Result, collective, p2p};
+use super::{Failure, Result, collective, p2p, skip};
 use crate::cuda::{Stream, event};
 use crate::fault::OpFault;
 use crate::sync::{TICK, lock};
@@ -147,16 +147,24 @@ impl Kernel {
     /// Like an aborted kernel on a GPU, it always looks successful to its stream.
     fn run(self) {
         let panicked = |_| Err(Failure::new(ncclInternalError, "the emulator panicked").into());
-        if let Err(halt) = self.start() {
+        let next_collective = (!self.watch.checking).then(|| skip::begin(self.link(), &self.ops));
+        let halt_with = |halt: Halt| {
+            // An op that an injected fault holds up, or a misuse, stands for a rank that is stuck.
+            let signals =
+                matches!(halt, Halt::Cancelled) && self.ops.iter().all(|op| op.fault.is_none());
             self.halt(halt);
+            if let Some(next_collective) = next_collective {
+                skip::end(self.link(), next_collective, signals);
+            }
+        };
+        if let Err(halt) = self.start() {
+            halt_with(halt);
         } else if let Err(halt) =
             catch_unwind(AssertUnwindSafe(|| self.execute())).unwrap_or_else(panicked)
         {
-            self.halt(halt);
-            // A peer may still be reading, and this rank's caller is about to free the buffers.
-            let buffers = self.ops.iter().flat_map(|op| [&op.send, &op.recv]);
-            for allocation in buffers.filter_map(|buffer| buffer.allocation.clone()) {
-                self.link().board.segment.attach(allocation);
+            halt_with(halt);
+            for op in &self.ops {
+                op.leave_buffers_to_peers(self.link());
             }
         }
         drop(self.ops);

@@ -236,6 +236,16 @@ impl Op {
         Ok(())
     }
 
+    /// For an op that ends early: a peer may still be reading, and the caller is about to free
+    /// the buffers.
+    pub fn leave_buffers_to_peers(&self, link: &Link) {
+        for buffer in [&self.send, &self.recv] {
+            if let Some(allocation) = buffer.allocation.clone() {
+                link.board.segment.attach(allocation);
+            }
+        }
+    }
+
     pub fn has_freed_buffer(&self) -> bool {
         [&self.send, &self.recv]
             .iter()

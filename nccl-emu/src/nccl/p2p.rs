@@ -3,12 +3,12 @@
 
 use std::sync::atomic::{Ordering::Relaxed, Ordering::SeqCst, fence};
 
-use super::Failure;
 use super::board::Channel;
 use super::collective::{copy, is_ahead};
 use super::link::Link;
 use super::op::{Kind, Op};
 use super::watch::{Halt, Look, Watch};
+use super::{Failure, skip};
 
 /// The sends to one peer, or the receives from it, that are still to do.
 struct Lane<'a> {
@@ -23,8 +23,19 @@ impl Lane<'_> {
 
     /// Whether the peer has done its part of the first op.
     fn can_advance(&self) -> bool {
-        let outstanding = self.channel.posted.load(SeqCst) != self.channel.taken.load(SeqCst);
+        let outstanding = self.channel.posted.load(SeqCst) > self.channel.taken.load(SeqCst);
         outstanding == (self.op().kind == Kind::Recv)
+    }
+
+    /// Whether the peer was aborted, and has signalled its part of the first op without doing it.
+    fn is_skipped(&self, link: &Link, watch: &Watch) -> bool {
+        let (op, channel) = (self.op(), self.channel);
+        let skipped = |begun, number| skip::has_skipped(link, op.root, begun, number);
+        match op.kind {
+            _ if watch.checking => false,
+            Kind::Send => skipped(&channel.receives_begun, channel.posted.load(SeqCst)),
+            _ => skipped(&channel.sends_begun, channel.taken.load(SeqCst) + 1),
+        }
     }
 
     fn post(&self, link: &Link) {
@@ -97,15 +108,18 @@ pub(super) unsafe fn run(link: &Link, watch: &Watch, ops: &[Op]) -> Result<(), H
         lane.post(link);
         lanes.push(lane);
     }
+    let is_due = |lane: &Lane| lane.can_advance() || lane.is_skipped(link, watch);
     while !lanes.is_empty() {
         watch.wait(
             &link.slot().bell,
-            || lanes.iter().any(Lane::can_advance),
+            || lanes.iter().any(is_due),
             |look| trouble(link, &lanes, look),
         )?;
-        for lane in lanes.iter_mut().filter(|lane| lane.can_advance()) {
-            if lane.op().kind == Kind::Recv {
-                // SAFETY: the caller's promise, and the lane can advance.
+        for lane in lanes.iter_mut().filter(|lane| is_due(lane)) {
+            if lane.op().kind == Kind::Recv && lane.is_skipped(link, watch) {
+                lane.channel.taken.fetch_add(1, SeqCst);
+            } else if lane.op().kind == Kind::Recv {
+                // SAFETY: the caller's promise. A skip is for good, so this lane can advance.
                 unsafe { lane.take(link, watch) }?;
             }
             lane.ops = &lane.ops[1..];

@@ -1,7 +1,7 @@
 use crate::support::*;
 
 #[test]
-fn an_aborted_kernel_looks_successful_and_its_silent_peer_hangs() {
+fn an_aborted_kernel_looks_successful_and_its_silent_peer_still_waits_for_a_third() {
     let ranks = connected(&silent(3));
     let buffers = [0, 1].map(|i| ranks[i].buffer(&[1]));
     (0..2).for_each(|i| ok!(ranks[i].all_reduce(&buffers[i])));
@@ -9,6 +9,62 @@ fn an_aborted_kernel_looks_successful_and_its_silent_peer_hangs() {
     ok!(cuda!(cudaStreamSynchronize(ranks[0].stream)));
     assert_eq!(buffers[0].read(), [1]);
     stays(|| ranks[1].is_busy() && ranks[1].state() == ncclSuccess);
+}
+
+#[test]
+fn the_silent_peers_of_an_aborted_rank_finish_its_queued_collectives_with_garbage() {
+    for len in [1, 300_000] {
+        let ranks = connected(&silent(3));
+        let buffers = [0, 1, 2].map(|i| ranks[i].buffer(&vec![1; len]));
+        (0..2).for_each(|_| ok!(ranks[0].all_reduce(&buffers[0])));
+        ok!(ranks[0].abort());
+        for _ in 0..2 {
+            (1..3).for_each(|i| ok!(ranks[i].all_reduce(&buffers[i])));
+            (1..3).for_each(|i| ok!(ranks[i].finish()));
+            assert!((1..3).all(|i| buffers[i].read() == vec![1; len]));
+        }
+        // The aborted rank never launched a third.
+        (1..3).for_each(|i| ok!(ranks[i].all_reduce(&buffers[i])));
+        stays(|| ranks[1].is_busy() && ranks[2].is_busy());
+    }
+}
+
+#[test]
+fn the_silent_peer_of_a_revoked_rank_finishes_its_queued_transfers_with_garbage() {
+    let ranks = ranks(&silent(2));
+    let buffers = [0, 1].map(|i| [10, 20].map(|value| ranks[i].buffer(&[value + i as i32])));
+    let exchange = |i: usize| {
+        ok!(grouped(|| {
+            ok!(ranks[i].send(&buffers[i][0], 1 - i));
+            ok!(ranks[i].recv(&buffers[i][1], 1 - i));
+        }));
+    };
+    in_parallel(0..2, exchange);
+    ranks.iter().for_each(|rank| ok!(rank.finish()));
+    assert_eq!(buffers[1][1].read(), [10]);
+    let stream = ranks[1].stream;
+    ok!(cuda!(cudaMemsetAsync(buffers[1][1].ptr, 0, 4, stream)));
+
+    (0..2).for_each(|_| exchange(0));
+    ok!(ranks[0].revoke());
+    (0..2).for_each(|_| exchange(1));
+    ok!(ranks[1].finish());
+    assert_eq!(buffers[1][1].read(), [0]);
+    ok!(ranks[1].recv(&buffers[1][1], 0));
+    stays(|| ranks[1].is_busy());
+}
+
+#[test]
+fn a_stalled_rank_that_aborts_signals_no_silent_peer() {
+    let machine = silent(2);
+    let ranks = connected(&machine);
+    machine.inject(0, Fault::StallOp { nth: 0 }).unwrap();
+    let buffers = [0, 1].map(|i| ranks[i].buffer(&[1]));
+    for i in [0, 0, 1] {
+        ok!(ranks[i].all_reduce(&buffers[i]));
+    }
+    ok!(ranks[0].revoke());
+    stays(|| ranks[1].is_busy());
 }
 
 #[test]
