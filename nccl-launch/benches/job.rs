@@ -49,7 +49,7 @@ fn main() -> Result<()> {
         let (address, bytes) = relay(server.local_addr())?;
         let relayed = run(size, address, Some(&bytes))?;
         println!(
-            "| {size} | {:.0?} | {:.0?} | {} B | {} B | {:.0?} | {:.0?} |",
+            "| {size} | {:.2?} | {:.2?} | {} B | {} B | {:.2?} | {:.2?} |",
             hosted.join,
             hosted.first_sum,
             relayed.setup_bytes / size as u64,

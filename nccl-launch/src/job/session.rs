@@ -120,7 +120,8 @@ impl Session {
     pub fn has_store(&self) -> bool {
         let known = self.known();
         let is_gone = |loss: &Loss| !matches!(loss.how, How::Panicked | How::Exited(_));
-        !known.store_closed && !(self.store_host.is_some() && known.loss_of(0).is_some_and(is_gone))
+        let host_is_gone = self.store_host.is_some() && known.loss_of(0).is_some_and(is_gone);
+        !known.store_closed && !host_is_gone
     }
 
     /// The store, for a rank that has better things to do than to wait for it.
