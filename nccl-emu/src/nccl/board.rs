@@ -81,6 +81,7 @@ pub(super) struct Channel {
     pub taken: AtomicU64,
     pub offset: AtomicU64,
     pub bytes: AtomicU64,
+    pub ty: AtomicU32,
     /// In silent mode: the ops of the kernels that each side has begun.
     pub sends_begun: AtomicU64,
     pub receives_begun: AtomicU64,

@@ -74,15 +74,12 @@ impl Call {
     fn fields(&self) -> [(&'static str, String); 5] {
         let part = |i: u32| u32::from((self.shape >> (16 * i)) as u16);
         let kind = Kind::ALL.get(part(0) as usize).map(Kind::to_string);
-        let ty = (0..12)
-            .filter_map(Type::from_raw)
-            .find(|&ty| ty as u32 == part(1));
         let operator = (0..5)
             .filter_map(Operator::from_raw)
             .find(|&op| op as u32 == part(2));
         [
             ("kind", kind.unwrap_or_default()),
-            ("type", ty.map(|ty| ty.to_string()).unwrap_or_default()),
+            ("type", type_name(part(1))),
             ("count", self.count.to_string()),
             (
                 "operator",
@@ -91,6 +88,13 @@ impl Call {
             ("root", part(3).to_string()),
         ]
     }
+}
+
+/// The name of a type that a peer has posted as a number.
+pub(super) fn type_name(posted: u32) -> String {
+    let mut types = (0..12).filter_map(Type::from_raw);
+    let ty = types.find(|&ty| ty as u32 == posted);
+    ty.map(|ty| ty.to_string()).unwrap_or_default()
 }
 
 /// Whether `rank` has entered a collective that this rank has not.

@@ -4,7 +4,7 @@
 use std::sync::atomic::{Ordering::Relaxed, Ordering::SeqCst, fence};
 
 use super::board::Channel;
-use super::collective::{copy, is_ahead};
+use super::collective::{copy, is_ahead, type_name};
 use super::link::Link;
 use super::op::{Kind, Op};
 use super::watch::{Halt, Look, Watch};
@@ -42,6 +42,7 @@ impl Lane<'_> {
         if let Some(op) = self.ops.first().filter(|op| op.kind == Kind::Send) {
             self.channel.offset.store(op.send.offset(), Relaxed);
             self.channel.bytes.store(op.send.len as u64, Relaxed);
+            self.channel.ty.store(op.ty as u32, Relaxed);
             self.channel.posted.fetch_add(1, SeqCst);
             link.board.slot(op.root).bell.ring();
         }
@@ -52,6 +53,17 @@ impl Lane<'_> {
     unsafe fn take(&self, link: &Link, watch: &Watch) -> Result<(), Halt> {
         let (op, sent) = (self.op(), self.channel.bytes.load(Relaxed));
         let (peer, len) = (op.root, op.recv.len);
+        // NCCL asks for equal types but moves only bytes, so silent mode lets them differ.
+        let ty = self.channel.ty.load(Relaxed);
+        if watch.checking && ty != op.ty as u32 {
+            return Err(Halt::Failed(Failure::usage(format!(
+                "ranks disagree on the type of a send and its receive: \
+                 rank {peer} sends {}, but rank {} receives {}",
+                type_name(ty),
+                link.rank,
+                op.ty
+            ))));
+        }
         if sent != len as u64 {
             return Err(Halt::Failed(Failure::usage(format!(
                 "ranks disagree on the count of a send and its receive: \

@@ -218,6 +218,29 @@ fn a_receive_of_another_size_fails_both_ranks_and_writes_nothing() {
 }
 
 #[test]
+fn a_receive_of_another_type_is_named_unless_silent() {
+    for (machine, checks) in [(checking(2), true), (silent(2), false)] {
+        in_parallel(&ranks(&machine), |r| {
+            let buffer = r.buffer(&[r.rank as i32 + 7]);
+            ok!(if r.rank == 0 {
+                r.send(&buffer, 1)
+            } else {
+                nccl!(ncclRecv(buffer.ptr, 1, ncclFloat32, 0, r.comm, r.stream))
+            });
+            if checks {
+                r.assert_fails(
+                    ncclInvalidUsage,
+                    &["type", "rank 0 sends", "rank 1 receives"],
+                );
+            } else {
+                ok!(r.finish());
+                assert_eq!(buffer.read(), [7]);
+            }
+        });
+    }
+}
+
+#[test]
 fn a_send_that_meets_a_collective_is_named_whether_or_not_they_are_connected() {
     for warm in [false, true] {
         in_parallel(&ranks(&checking(2)), |r| {
