@@ -92,8 +92,9 @@ impl Config {
     /// How long anything that depends on other ranks may take; 300 s by default. It must not be
     /// zero; `Duration::MAX` turns deadlines off.
     ///
-    /// Init, split, shrink and an enqueue that waits for its first connection are timed from the
-    /// call. An op sent with [`Op::start`](crate::Op::start) or [`Op::wait`](crate::Op::wait), or
+    /// Init, and an enqueue that waits for its first connection, are timed from the call; split
+    /// and shrink first give the parent's queued ops the parent's timeout, compute included.
+    /// An op sent with [`Op::start`](crate::Op::start) or [`Op::wait`](crate::Op::wait), or
     /// under [`watch_each_op`](Self::watch_each_op), is timed from when its stream reaches it, so
     /// compute queued before it does not count. Other ops leave no trace on the stream: they are
     /// timed together, compute included, from when a wait for them begins.
@@ -153,7 +154,7 @@ impl Config {
         /// The number of thread blocks for NVLink SHARP kernels. Needs NCCL 2.27.
         #[doc(alias = "nvlsCTAs")]
         nvls_ctas: u32;
-        /// The number of network channels between two ranks. Needs NCCL 2.28.
+        /// The number of network channels between two ranks, from 1 to 64. Needs NCCL 2.28.
         #[doc(alias = "nChannelsPerNetPeer")]
         channels_per_net_peer: u32;
         /// Whether kernels are scheduled to spread their NVLink use evenly. Needs NCCL 2.28.
@@ -177,6 +178,18 @@ impl Config {
             ));
         }
         check_ctas(self.min_ctas, self.max_ctas)?;
+        // NCCL's own refusal of these would cost a split its parent.
+        for (name, value, limit) in [
+            ("nvls_ctas", self.nvls_ctas, c_int::MAX as u32),
+            ("channels_per_net_peer", self.channels_per_net_peer, 64),
+            ("max_p2p_peers", self.max_p2p_peers, c_int::MAX as u32),
+        ] {
+            if let Some(value) = value.filter(|value| !(1..=limit).contains(value)) {
+                return Err(Error::invalid(format!(
+                    "{name} is {value}, but must be from 1 to {limit}"
+                )));
+            }
+        }
         if self.name.is_some() {
             version.require(27, "Config::name")?;
         }

@@ -8,7 +8,8 @@ use once_cell::sync::OnceCell;
 use crate::memory::{HostPool, Pool};
 use crate::native::{Context, Libs, cuda};
 use crate::stream::Registry;
-use crate::{Error, Result, Runtime};
+use crate::sync::{Mutex, lock};
+use crate::{Result, Runtime, UniqueId};
 
 /// One GPU of a [`Runtime`]. Clones are cheap and equal.
 #[derive(Clone, PartialEq, Eq)]
@@ -24,16 +25,19 @@ pub(crate) struct DeviceState {
     pub pool: OnceCell<Pool>,
     pub host_pool: HostPool,
     pub streams: Registry,
+    /// The id of the last init, and how often in a row it was used.
+    last_init: Mutex<Option<(UniqueId, u64)>>,
 }
 
 impl DeviceState {
-    pub fn new(libs: Arc<Libs>, ordinal: c_int) -> Self {
-        let context = Arc::new(Context::new(libs, ordinal));
+    pub fn new(libs: Arc<Libs>, ordinal: c_int, index: usize) -> Self {
+        let context = Arc::new(Context::new(libs, ordinal, index));
         Self {
             host_pool: HostPool::new(context.clone()),
             context,
             pool: OnceCell::new(),
             streams: Registry::default(),
+            last_init: Mutex::default(),
         }
     }
 }
@@ -106,34 +110,22 @@ impl Device {
         Ok(digits.map(char::from).collect())
     }
 
+    /// Tells communicators apart under `NCCL_COMM_ID`, which makes every id the same.
+    pub(crate) fn count_init(&self, id: UniqueId) -> u64 {
+        let mut last = lock(&self.state().last_init);
+        let repeats = last
+            .filter(|(last, _)| *last == id)
+            .map_or(0, |(_, repeats)| repeats + 1);
+        *last = Some((id, repeats));
+        repeats
+    }
+
     pub(crate) fn state(&self) -> &DeviceState {
         &self.runtime.0.devices[self.ordinal]
     }
 
     pub(crate) fn context(&self) -> &Arc<Context> {
         &self.state().context
-    }
-
-    /// Refuses unless `other`, the device of `theirs`, is in the runtime of this, that of `ours`.
-    pub(crate) fn expect_runtime(&self, ours: &str, other: &Self, theirs: &str) -> Result<()> {
-        if self.runtime == other.runtime {
-            return Ok(());
-        }
-        Err(Error::invalid(format!(
-            "{theirs} and {ours} belong to different runtimes"
-        )))
-    }
-
-    /// Refuses unless `other`, the device of `theirs`, is this, that of `ours`.
-    pub(crate) fn expect_same(&self, ours: &str, other: &Self, theirs: &str) -> Result<()> {
-        self.expect_runtime(ours, other, theirs)?;
-        if self.ordinal == other.ordinal {
-            return Ok(());
-        }
-        Err(Error::invalid(format!(
-            "{theirs} is on device {}, but {ours} is on device {}",
-            other.ordinal, self.ordinal
-        )))
     }
 }
 

@@ -146,7 +146,8 @@ impl Runtime {
     fn new(libs: Libs, ordinals: Range<c_int>) -> Self {
         let libs = Arc::new(libs);
         let devices = ordinals
-            .map(|ordinal| DeviceState::new(libs.clone(), ordinal))
+            .zip(0..)
+            .map(|(ordinal, index)| DeviceState::new(libs.clone(), ordinal, index))
             .collect();
         Self(Arc::new(RuntimeState {
             libs,

@@ -9,10 +9,11 @@ use crate::mock::Mock;
 
 /// Rank 0 of 2, on a library whose every op returns `code`.
 fn failing_with(code: i32) -> (Communicator, DeviceBuffer<u8>) {
-    let (nccl, cudart) = (
-        Mock::nccl().define("OP_RESULT", code).build(),
-        Mock::cudart().build(),
-    );
+    on_library(Mock::nccl().define("OP_RESULT", code).build())
+}
+
+fn on_library(nccl: std::path::PathBuf) -> (Communicator, DeviceBuffer<u8>) {
+    let cudart = Mock::cudart().build();
     // SAFETY: the mocks behave as the libraries do, as far as they are used here.
     let runtime = unsafe { Runtime::load(nccl, cudart) }.unwrap();
     let (device, id) = (runtime.device(0).unwrap(), runtime.unique_id().unwrap());
@@ -60,4 +61,23 @@ fn any_other_error_fails_the_communicator_and_the_stream() {
     assert_eq!((error.code(), error.is_fatal()), (Some(6), true));
     expect_error(comm.check(), Remote, &[]);
     expect_error(buffer.to_vec(), Remote, &[]);
+}
+
+#[test]
+fn a_parent_whose_child_nccl_refuses_fails_and_is_never_touched_again() {
+    let nccl = Mock::nccl()
+        .define("SHRINK_RESULT", 4)
+        .define("TEARDOWN_TRAPS", 1)
+        .build();
+    let (comm, _buffer) = on_library(nccl);
+    assert!(
+        expect_error(
+            comm.shrink(&[1], &Config::default()),
+            InvalidArgument,
+            &["shrink"]
+        )
+        .is_fatal()
+    );
+    comm.abort();
+    expect_error(comm.close(), InvalidArgument, &["shrink"]);
 }

@@ -172,3 +172,17 @@ fn the_survivor_of_a_killed_rank_fails() {
         Ok(stream.recover()?)
     });
 }
+
+#[test]
+fn a_split_that_misses_a_rank_times_out_on_a_rank_with_no_color() {
+    two_processes(|rank| {
+        let (comm, _buffer) = connected(rank, &Config::default(), &Stream::new(rank.device())?)?;
+        if rank.index() == 0 {
+            let config = Config::default().timeout(Duration::from_secs(1));
+            expect_error(comm.split(None, 0, &config), Timeout, &["split on rank 0"]);
+        }
+        rank.barrier();
+        comm.abort();
+        Ok(())
+    });
+}

@@ -1,10 +1,12 @@
 //! Everything that waits for another rank has a deadline, and an abort ends the wait.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
+use std::time::Duration;
 
-use nccl::ErrorKind::{Aborted, Nccl, OutOfMemory, Timeout};
+use nccl::ErrorKind::{Aborted, Nccl, OutOfMemory, Timeout, Unsupported};
 use nccl::ReduceOp::Sum;
-use nccl::emu::{Fault, InitFailure, Machine};
+use nccl::emu::{Fault, InitFailure, Machine, Pose};
 use nccl::{Communicator, Config, PinnedBuffer, Runtime, Stream, group};
 use nccl_workspace::{PATIENCE, Rig, eventually, expect_error};
 
@@ -304,4 +306,104 @@ fn ranks_that_use_two_communicators_in_opposite_orders_are_told_of_both() {
             || rig.streams[0].synchronize(),
         );
     });
+}
+
+#[test]
+fn a_rank_that_joins_no_split_times_out_too() {
+    in_each_mode(|mode| {
+        let rig = mode.rig(2, &short());
+        assert_times_out(&["split on rank 0"], || {
+            rig.comms[0].split(None, 0, &short())
+        });
+    });
+}
+
+#[test]
+fn in_progress_calls_time_out_on_every_version_that_can_end_them() {
+    in_each_mode(|mode| {
+        let rig = || {
+            Rig::on(
+                mode.builder(2).in_progress(Duration::ZERO).build().unwrap(),
+                &short(),
+            )
+        };
+        let (first, second) = (rig(), rig());
+        assert_times_out(&["send #1"], || {
+            first.comms[0].send(&first.buffer(0, &[1]), 1).enqueue()
+        });
+        assert_times_out(&["split on rank 0"], || {
+            second.comms[0].split(Some(0), 0, &short())
+        });
+        eventually("the parent and its half-built child are freed", || {
+            second.machine.stats().communicators == 1
+        });
+    });
+    let old = Machine::builder(1)
+        .pose(Pose::V2_18)
+        .in_progress(Duration::from_millis(50))
+        .build()
+        .unwrap();
+    let comms = Communicator::init_all(
+        &Runtime::on_emulator(&old).unwrap().devices(),
+        &Config::default(),
+    );
+    expect_error(comms, Unsupported, &["NCCL_COMM_BLOCKING=0", "2.26"]);
+}
+
+#[test]
+fn a_watched_op_times_out_behind_an_unwatched_one_on_another_stream() {
+    in_each_mode(|mode| {
+        let rig = mode.rig(2, &short());
+        let (comm, stream) = (&rig.comms[0], &rig.streams[0]);
+        comm.barrier(stream).enqueue().unwrap();
+        comm.barrier(stream).start().unwrap();
+        assert_times_out(&["barrier #2"], || {
+            comm.barrier(&Stream::new(comm.device())?).wait()
+        });
+    });
+}
+
+#[test]
+fn a_wait_that_races_with_another_threads_enqueue_has_a_deadline() {
+    // Each mode is a few tries at the race.
+    in_each_mode(|mode| {
+        for _ in 0..4 {
+            let rig = mode.rig(2, &short());
+            let (stream, mut buffer) = (&rig.streams[0], rig.buffer(0, &[1; 4]));
+            let waits = AtomicUsize::new(0);
+            thread::scope(|scope| {
+                let waiter = scope.spawn(|| -> nccl::Result<()> {
+                    loop {
+                        assert!(stream.record()?.wait_timeout(PATIENCE)?, "no clock ran");
+                        waits.fetch_add(1, Relaxed);
+                    }
+                });
+                eventually("the waiter is under way", || waits.load(Relaxed) > 10);
+                rig.comms[0]
+                    .all_reduce_in_place(&mut buffer, Sum)
+                    .enqueue()
+                    .unwrap();
+                expect_error(waiter.join().unwrap(), Timeout, &["all_reduce #2"]);
+            });
+        }
+    });
+}
+
+#[test]
+fn dropping_a_stream_starts_no_clock() {
+    let rig = Rig::on(Machine::new(2).unwrap(), &short());
+    let stream = Stream::new(rig.comms[0].device()).unwrap();
+    let (busy, bystander) = (rig.occupy(&stream), stream.record().unwrap());
+    group([
+        rig.comms[0].barrier(&stream),
+        rig.comms[1].barrier(&rig.streams[1]),
+    ])
+    .unwrap();
+    drop(stream);
+    assert!(!bystander.wait_timeout(3 * SHORT).unwrap());
+    drop(busy);
+    eventually("the op is confirmed", || {
+        rig.comms[0].flight_record().ops()[1].is_confirmed()
+    });
+    rig.comms[0].check().unwrap();
 }

@@ -256,3 +256,40 @@ fn an_abort_during_a_late_launch_ends_the_enqueue_only_once_nothing_can_launch()
         rig.streams[0].recover().unwrap();
     });
 }
+
+#[test]
+fn a_foreign_stream_keeps_its_failure_while_nothing_wraps_it() {
+    in_each_mode(|mode| {
+        let rig = mode.rig(2, &short());
+        // SAFETY: the legacy default stream is always valid.
+        let wrap = || {
+            unsafe { Stream::from_raw(rig.comms[0].device(), std::ptr::null_mut(), ()) }.unwrap()
+        };
+        rig.comms[0].barrier(&wrap()).enqueue().unwrap();
+        expect_error(bounded(|| wrap().synchronize()), Timeout, &["barrier #2"]);
+        expect_error(wrap().synchronize(), Timeout, &["barrier #2"]);
+        wrap().recover().unwrap();
+        wrap().synchronize().unwrap();
+    });
+}
+
+#[test]
+fn if_a_late_launch_cannot_be_ruled_out_the_stream_is_lost_and_its_buffers_leak() {
+    let machine = nccl::emu::Machine::builder(2).in_progress(Duration::ZERO);
+    let rig = Rig::on(machine.build().unwrap(), &short());
+    rig.machine
+        .inject(0, nccl::emu::Fault::HangTeardown)
+        .unwrap();
+    let buffer = rig.buffer(0, &[1]);
+    expect_error(
+        bounded(|| rig.comms[0].send(&buffer, 1).enqueue()),
+        Timeout,
+        &[],
+    );
+    expect_error(rig.streams[0].recover(), Timeout, &["the stream is lost"]);
+    let allocations = rig.machine.stats().allocations;
+    drop(buffer);
+    rig.machine.clear_faults();
+    abort_and_drain(&rig, &rig.streams[0]);
+    assert_eq!(rig.machine.stats().allocations, allocations);
+}

@@ -120,3 +120,25 @@ fn an_op_that_it_refuses_does_not_reach_nccl() {
     assert_eq!(rig.machine.stats().nccl_ops, before);
     rig.comms[0].check().unwrap();
 }
+
+#[test]
+fn other_deadlines_are_kept_while_it_is_asked_to_name_a_lost_rank() {
+    // Each of these waits a second for a name. In turn, they would take longer than `bounded` allows.
+    let config = Config::default().supervisor(Arc::new(Scripted::default()));
+    let rig = Rig::on(Machine::builder(2).silent(true).build().unwrap(), &config);
+    let failing: Vec<_> = (0..40).map(|_| rig.more_comms(&config)).collect();
+    let stuck = rig.more_comms(&short());
+    let streams = failing.iter().map(|comms| {
+        let stream = nccl::Stream::new(comms[0].device()).unwrap();
+        rig.machine
+            .inject(0, nccl::emu::Fault::FailOp { nth: 0 })
+            .unwrap();
+        comms[0].barrier(&stream).enqueue().unwrap();
+        stream
+    });
+    let streams: Vec<_> = streams.collect();
+    assert_times_out(&[], || stuck[0].barrier(&rig.streams[0]).wait());
+    for stream in streams {
+        expect_error(stream.synchronize(), nccl::ErrorKind::Nccl, &["barrier #2"]);
+    }
+}

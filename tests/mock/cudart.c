@@ -64,6 +64,7 @@ API(cudaEventQuery, (void *event), 0)
 
 API(cudaMemGetInfo, (size_t *available, size_t *total), *available = *total = 1 << 30)
 API(cudaMemPoolCreate, (void **pool, const void *properties), *pool = malloc(1))
+API(cudaMemPoolSetAttribute, (void *pool, int attribute, void *value), 0)
 API(cudaMemPoolDestroy, (void *pool), free(pool))
 API(cudaMallocFromPoolAsync, (void **ptr, size_t bytes, void *pool, void *stream), *ptr = malloc(bytes))
 API(cudaFreeAsync, (void *ptr, void *stream), free(ptr))

@@ -12,6 +12,15 @@
 #define OP_RESULT 0
 #endif
 
+#ifndef SHRINK_RESULT
+#define SHRINK_RESULT 0
+#endif
+
+/* Whether aborting a communicator ends the process, as a write to freed memory might. */
+#ifndef TEARDOWN_TRAPS
+#define TEARDOWN_TRAPS 0
+#endif
+
 enum { SUCCESS = 0, INVALID_ARGUMENT = 4 };
 
 typedef struct { char internal[128]; } UniqueId;
@@ -54,9 +63,8 @@ int ncclCommInitRankConfig(Comm **comm, int size, UniqueId id, int rank, void *c
 }
 
 int ncclCommShrink(Comm *parent, int *exclude, int count, Comm **comm, void *config, int flags) {
-  int rank = parent->rank;
-  for (int i = 0; i < count; i++) rank -= exclude[i] < parent->rank;
-  return create(comm, rank, parent->size - count);
+  *comm = SHRINK_RESULT == SUCCESS ? malloc(1) : NULL;
+  return SHRINK_RESULT;
 }
 
 int ncclCommUserRank(Comm *comm, int *rank) {
@@ -82,6 +90,7 @@ int ncclCommDestroy(void *comm) {
 }
 
 int ncclCommAbort(void *comm) {
+  if (TEARDOWN_TRAPS) abort();
   free(comm);
   return SUCCESS;
 }

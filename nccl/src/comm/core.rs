@@ -12,9 +12,10 @@ use super::Lane;
 use super::gate::{Gate, Pass};
 use super::recorder::Recorder;
 use super::watch::Clocks;
-use crate::native::{Context, Libs, NcclFailure, Ptr, nccl};
+use crate::native::{Context, Libs, NcclFailure, Ptr, nccl, spawn};
 use crate::op::{Ready, Tally};
 use crate::sync::Mutex;
+use crate::watchdog::Watchdog;
 use crate::{Config, Device, Error, ErrorKind, Result};
 
 pub(crate) struct Core {
@@ -26,7 +27,9 @@ pub(crate) struct Core {
     pub ready: Ready,
     /// The device's, one pointer closer.
     libs: Arc<Libs>,
-    pub device: Device,
+    /// Not the `Device`: a runtime keeps the trails of foreign streams, which hold this.
+    context: Arc<Context>,
+    pub(super) watchdog: Arc<Watchdog>,
     pub rank: usize,
     pub size: usize,
     /// Equal for the ranks of one communicator.
@@ -42,6 +45,10 @@ pub(crate) struct Core {
     pub(super) split_edges: AtomicU64,
     /// An op has timed out, and the failure waits for the supervisor's explanation.
     pub(super) explaining: AtomicBool,
+    /// NCCL has reported an error, and the failure waits for the supervisor to name a rank.
+    pub(super) blaming: AtomicBool,
+    /// Revoking or aborting the handle would write to freed memory, so it leaks.
+    pub(super) untouchable: AtomicBool,
     pub(super) lanes: Mutex<Vec<Arc<Lane>>>,
     pub(super) clocks: Mutex<Clocks>,
 }
@@ -69,7 +76,7 @@ pub(super) struct Place {
 impl Core {
     pub(super) fn new(
         handle: ncclComm_t,
-        device: Device,
+        device: &Device,
         place: Place,
         config: Arc<Config>,
         nonblocking: bool,
@@ -87,7 +94,10 @@ impl Core {
             recorder: Recorder::new(),
             libs: device.context().libs.clone(),
             ready: Ready::new(device.context(), size),
-            device,
+            context: device.context().clone(),
+            watchdog: device.runtime().0.watchdog.clone(),
+            blaming: AtomicBool::new(false),
+            untouchable: AtomicBool::new(false),
             rank,
             size,
             family,
@@ -108,7 +118,7 @@ impl Core {
     }
 
     pub fn context(&self) -> &Context {
-        self.device.context()
+        &self.context
     }
 
     pub fn is_nonblocking(&self) -> bool {
@@ -135,17 +145,35 @@ impl Core {
     }
 
     /// Reads NCCL's asynchronous error, and fails the communicator if there is one. Returns `false`
-    /// if it cannot be read just now.
+    /// if there is no verdict just now.
     pub fn probe(self: &Arc<Self>) -> bool {
         // On a non-blocking communicator the read joins the job that a call is setting up.
         let _pass = match self.is_nonblocking().then(|| self.gate.try_enter()) {
             Some(None) => return self.gate.is_shut(),
             pass => pass,
         };
-        if let Some(Err(error)) = self.read_state() {
-            self.fail(error.during(self.suspects()));
+        let Some(Err(error)) = self.read_state() else {
+            return true;
+        };
+        let error = error.during(self.suspects());
+        // The watchdog must not wait for a supervisor. The error stays in NCCL meanwhile, so no
+        // op is confirmed.
+        if self.config.supervisor.is_none() {
+            self.fail(error);
+        } else if !self.blaming.swap(true, Relaxed) {
+            let (core, cause) = (self.clone(), error.clone());
+            if spawn("nccl-blame", move || core.fail_and_blame(cause)).is_err() {
+                self.fail(error);
+            }
         }
-        true
+        self.gate.is_shut()
+    }
+
+    /// Fails the communicator with an error of NCCL's, or with the supervisor's if it can name the
+    /// rank behind it. That can take a second.
+    pub fn fail_and_blame(self: &Arc<Self>, error: Error) {
+        let deeper = self.config.cause_of(&error, || self.gate.is_shut());
+        self.fail(deeper.map_or(error, |deeper| deeper.during(self.suspects())));
     }
 
     /// Fails the communicator if its supervisor knows of a lost rank.

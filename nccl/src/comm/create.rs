@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::time::{Duration, Instant};
 
-use nccl_sys::{NCCL_SHRINK_DEFAULT, NCCL_SPLIT_NOCOLOR, ncclComm_t};
+use nccl_sys::{NCCL_SHRINK_DEFAULT, ncclComm_t, ncclInvalidArgument};
 
 use super::core::{Place, state_of};
 use super::{Communicator, Core, Observer};
@@ -42,7 +42,7 @@ pub(super) fn init(
             Place {
                 rank,
                 size,
-                family: hash(id),
+                family: hash((id, device.count_init(id))),
             },
         );
         Task::start(
@@ -134,6 +134,11 @@ fn init_rank(
     };
     let nonblocking = newborn.accept(called)?;
     outlast_new_exit_handlers();
+    if nonblocking {
+        // Older versions keep the pending job in the calling thread, where no other can end it.
+        libs.version
+            .require(26, "safe support for NCCL_COMM_BLOCKING=0")?;
+    }
     newborn.ready(&config)?;
     newborn.adopt(place, config, nonblocking)
 }
@@ -151,10 +156,11 @@ pub(super) enum Derivation {
 }
 
 pub(super) fn derive(
-    parent: &Arc<Core>,
+    parent: &Communicator,
     how: Derivation,
     config: &Config,
 ) -> Result<Option<Communicator>> {
+    let (device, parent) = (parent.device.clone(), &parent.core);
     parent.libs().epoch.check()?;
     let subject = format!("{} on {}", how.name(), parent.name());
     let refuse = |error: Error| error.during(&subject);
@@ -169,17 +175,13 @@ pub(super) fn derive(
     let (core, shared) = (parent.clone(), Arc::new(shared));
     let task = Task::start(
         "nccl-derive",
-        move || derive_child(&core, how, shared),
+        move || derive_child(&core, &device, how, shared),
         |child| child.map_or((), discard),
     )?;
     let started = Instant::now();
     loop {
         if let Some(outcome) = task.wait(GLANCE) {
-            return outcome.map_err(|error| {
-                let deeper = parent.config.cause_of(&error, || parent.gate.is_shut());
-                let failure = parent.gate.failure();
-                failure.unwrap_or_else(|| refuse(deeper.unwrap_or(error)))
-            });
+            return outcome.map_err(|error| parent.gate.failure().unwrap_or_else(|| refuse(error)));
         }
         if started.elapsed() >= config.timeout {
             // The call still holds the parent, and only stopping the parent can end it.
@@ -193,6 +195,7 @@ pub(super) fn derive(
 
 fn derive_child(
     parent: &Arc<Core>,
+    device: &Device,
     how: Derivation,
     config: Arc<Config>,
 ) -> Result<Option<Communicator>> {
@@ -215,6 +218,9 @@ fn derive_child(
         .and_modify(|nth| *nth += 1)
         .or_default();
     let family = hash((parent.family, *nth, color, &excluded));
+    // If a split fails, NCCL crashes on the ranks that passed NCCL_SPLIT_NOCOLOR. So such a rank
+    // makes a communicator of its own, under a color that no other has but by a 2^-31 chance.
+    let lone_color = (hash((family, parent.rank)) >> 33) as c_int;
     // SAFETY: the turn keeps the handle live. All pointers stay valid until NCCL has settled or
     // the parent is aborted, and `config` outlives the child.
     let called = unsafe {
@@ -224,7 +230,7 @@ fn derive_child(
                     libs,
                     ncclCommSplit(
                         turn.handle(),
-                        color.unwrap_or(NCCL_SPLIT_NOCOLOR),
+                        color.unwrap_or(lone_color),
                         key,
                         slot.as_ptr(),
                         &mut raw
@@ -247,6 +253,10 @@ fn derive_child(
             }
         }
     };
+    // Until a child is ready, its parent points at the child's abort flags, and stopping the
+    // parent writes to them. NCCL frees them when it refuses the child's config.
+    let refused = called.is_err_and(|failure| failure.code == Some(ncclInvalidArgument));
+    parent.untouchable.store(refused, Ordering::Release);
     let outcome = match called {
         Err(failure) if !failure.is_in_progress() => Err(turn.explain(failure)),
         // A pending split says success, so the parent is polled whatever the call returned.
@@ -259,10 +269,10 @@ fn derive_child(
     parent.split_edges.fetch_add(edge, Ordering::Relaxed);
     parent.self_timed.store(false, Ordering::Relaxed);
     drop(turn);
-    if let (Err(error), true) = (&outcome, parent.is_nonblocking()) {
-        // The error sticks to such a parent. Aborting it joins NCCL's thread, which may leave a
-        // half-built child in the slot.
-        parent.fail(
+    if let Err(error) = &outcome {
+        // Aborting the child frees those flags too, so the parent goes first. That also joins
+        // NCCL's thread, which may still put a half-built child in the slot.
+        parent.fail_and_blame(
             error
                 .clone()
                 .during(format!("{} on {}", how.name(), parent.name())),
@@ -271,13 +281,13 @@ fn derive_child(
     }
     let newborn = Newborn {
         comm: slot.load(Ordering::Acquire),
-        device: &parent.device,
+        device,
     };
     outcome?;
-    if newborn.comm.is_null() && matches!(how, Derivation::Split { color: None, .. }) {
+    newborn.ready(&config)?;
+    if matches!(how, Derivation::Split { color: None, .. }) {
         return Ok(None);
     }
-    newborn.ready(&config)?;
     let place = newborn.place(family)?;
     newborn
         .adopt(place, config, parent.is_nonblocking())
@@ -361,15 +371,10 @@ impl Newborn<'_> {
         nonblocking: bool,
     ) -> Result<Communicator> {
         let handle = std::mem::replace(&mut self.comm, ptr::null_mut());
-        let core = Arc::new(Core::new(
-            handle,
-            self.device.clone(),
-            place,
-            config,
-            nonblocking,
-        ));
+        let core = Arc::new(Core::new(handle, self.device, place, config, nonblocking));
         let comm = Communicator {
             core,
+            device: self.device.clone(),
             closed: false,
         };
         self.device.runtime().0.watchdog.watch(&comm.core)?;

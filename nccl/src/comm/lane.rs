@@ -17,6 +17,8 @@ pub(crate) struct Lane {
     /// The last op that only a waiter can time, since no markers surround it.
     unwatched: AtomicU64,
     watched: AtomicU64,
+    /// The last op handed to NCCL, which may be on the stream before it is counted.
+    announced: AtomicU64,
     /// Ops up to here ended while the communicator was healthy. No later failure touches them.
     confirmed: AtomicU64,
 }
@@ -27,14 +29,21 @@ impl Lane {
     }
 
     fn new(stream_id: u64, stream: Weak<StreamState>) -> Arc<Self> {
-        let [unwatched, watched, confirmed] = [0; 3].map(AtomicU64::new);
+        let [unwatched, watched, announced, confirmed] = [0; 4].map(AtomicU64::new);
         Arc::new(Self {
             stream_id,
             stream,
             unwatched,
             watched,
+            announced,
             confirmed,
         })
+    }
+
+    /// To be called before the launch, so that a wait that lands behind the op has a deadline.
+    #[inline]
+    pub fn announce(&self, sequence: u64) {
+        self.announced.store(sequence, Release);
     }
 
     /// To be called after the launch, so that an event that counts the op also follows it.
@@ -123,16 +132,44 @@ impl Pending {
         })
     }
 
-    pub fn covers(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.lane, &other.lane) && self.sequence >= other.sequence
+    /// Adds to `pending`, which was read before a marker was recorded, an op of this lane that may
+    /// have slipped in between. The event times that op, but does not vouch for it.
+    pub fn add_racing(core: &Arc<Core>, lane: &Arc<Lane>, pending: &mut Vec<Self>) {
+        let announced = lane.announced.load(Acquire);
+        let known = pending
+            .iter()
+            .any(|p| Arc::ptr_eq(&p.lane, lane) && p.sequence >= announced);
+        if announced > lane.confirmed() && !known {
+            pending.push(Self {
+                core: core.clone(),
+                lane: lane.clone(),
+                sequence: 0,
+                unwatched: announced,
+            });
+        }
     }
 
+    pub fn covers(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.lane, &other.lane)
+            && self.sequence >= other.sequence
+            && self.unwatched >= other.unwatched
+    }
+
+    /// Whether none of these ops is left to vouch for or to time.
     pub fn is_confirmed(&self) -> bool {
-        self.lane.confirmed() >= self.sequence
+        self.lane.confirmed() >= self.sequence.max(self.unwatched)
+    }
+
+    /// The failure of an op that may be in the stream's way, even if it is not vouched for.
+    pub fn obstacle(&self) -> Option<Error> {
+        self.core.gate.failure().filter(|_| !self.is_confirmed())
     }
 
     pub fn failure(&self) -> Option<Error> {
-        self.core.gate.failure().filter(|_| !self.is_confirmed())
+        self.core
+            .gate
+            .failure()
+            .filter(|_| self.lane.confirmed() < self.sequence)
     }
 
     /// See [`Core::settle`].
@@ -160,7 +197,8 @@ impl Pending {
             && self.is_timed_by_waiter()
             && !self.core.explaining.load(Acquire);
         if late {
-            self.core.time_out_on_device(&self.lane, self.sequence);
+            self.core
+                .time_out_on_device(&self.lane, self.sequence.max(self.unwatched));
         }
         late
     }

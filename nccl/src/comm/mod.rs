@@ -12,6 +12,7 @@ mod watch;
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, thread};
 
 pub(crate) use self::core::{Core, Turn};
@@ -22,6 +23,7 @@ pub(crate) use supervisor::Guarded;
 pub use supervisor::{Observer, Supervisor};
 pub(crate) use watch::Span;
 
+use crate::backoff::poll;
 use crate::{Config, Device, Error, ErrorKind, Result, UniqueId};
 
 /// One rank's end of a group of ranks, on one device.
@@ -29,7 +31,7 @@ use crate::{Config, Device, Error, ErrorKind, Result, UniqueId};
 /// Threads may share it: their calls take turns. All ranks must issue the same collectives in the
 /// same order, so threads that share one must agree on an order among themselves.
 ///
-/// After a [fatal](Error::is_fatal) error every call fails with the first cause. To go on, drop it,
+/// Once it has failed, every call fails with the first cause. To go on, drop it,
 /// [`recover`](crate::Stream::recover) its streams, and have all ranks [`init`](Self::init) a new
 /// one with a fresh id.
 ///
@@ -38,6 +40,7 @@ use crate::{Config, Device, Error, ErrorKind, Result, UniqueId};
 #[doc(alias = "ncclComm_t")]
 pub struct Communicator {
     pub(crate) core: Arc<Core>,
+    device: Device,
     closed: bool,
 }
 
@@ -72,7 +75,9 @@ impl Communicator {
             .first()
             .ok_or_else(|| Error::invalid("init_all needs at least one device"))?;
         devices.iter().try_for_each(|device| {
-            first.expect_runtime("the first", device, "a device of init_all")
+            first
+                .context()
+                .expect_runtime("the first", device.context(), "a device of init_all")
         })?;
         config.to_raw(first.runtime().nccl_version())?;
         let ranks: Vec<_> = devices.iter().zip(0..).collect();
@@ -96,7 +101,7 @@ impl Communicator {
     /// The device that this rank runs on.
     #[doc(alias = "ncclCommCuDevice")]
     pub fn device(&self) -> &Device {
-        &self.core.device
+        &self.device
     }
 
     /// Makes a communicator of the ranks that pass the same `color`, ordered by `key` and then by
@@ -106,14 +111,14 @@ impl Communicator {
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](ErrorKind::InvalidArgument) for a color above `i32::MAX`. If a rank does
-    /// not come within the timeout of `config`, this communicator fails too.
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) for a color above `i32::MAX`. If NCCL fails,
+    /// or a rank does not come within the timeout of `config`, this communicator fails too.
     #[doc(alias = "ncclCommSplit")]
     pub fn split(&self, color: Option<u32>, key: i32, config: &Config) -> Result<Option<Self>> {
         let too_large =
             |_| self.refuse("split", format!("the color must be at most {}", c_int::MAX));
         let color = color.map(c_int::try_from).transpose().map_err(too_large)?;
-        create::derive(&self.core, Derivation::Split { color, key }, config)
+        create::derive(self, Derivation::Split { color, key }, config)
     }
 
     /// Makes a communicator without the ranks in `exclude`; the others keep their order.
@@ -125,7 +130,7 @@ impl Communicator {
     ///
     /// [`Unsupported`](ErrorKind::Unsupported) before NCCL 2.27.
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) if `exclude` is empty, or holds this rank, a
-    /// rank twice or one out of range. A timeout is as for [`split`](Self::split).
+    /// rank twice or one out of range. Other failures are as for [`split`](Self::split).
     #[doc(alias = "ncclCommShrink")]
     pub fn shrink(&self, exclude: &[usize], config: &Config) -> Result<Self> {
         let libs = self.core.libs();
@@ -154,16 +159,19 @@ impl Communicator {
             return Err(self.refuse("shrink", flaw));
         }
         let excluded = sorted.into_iter().map(|rank| rank as c_int).collect();
-        let child = create::derive(&self.core, Derivation::Shrink { excluded }, config)?;
+        let child = create::derive(self, Derivation::Shrink { excluded }, config)?;
         child.ok_or_else(|| Error::new(ErrorKind::Nccl, "shrink gave no communicator"))
     }
 
-    /// Fails if the communicator has, or if NCCL has an error to report. It does not wait.
+    /// Fails if the communicator has, or if NCCL has an error to report. It waits for nothing but
+    /// a [`Supervisor`] that is about to name a lost rank.
     #[doc(alias = "ncclCommGetAsyncError")]
     pub fn check(&self) -> Result<()> {
         self.core.libs().epoch.check()?;
         self.core.check_peers();
-        self.core.probe();
+        if !self.core.probe() && self.core.blaming.load(Relaxed) {
+            poll(|| Ok(self.core.gate.is_shut()))?;
+        }
         self.core.gate.failure().map_or(Ok(()), Err)
     }
 

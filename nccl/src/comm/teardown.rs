@@ -2,6 +2,7 @@
 //! thread of its own, which is left behind at a deadline.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
 use nccl_sys::NCCL_REVOKE_DEFAULT;
@@ -14,18 +15,15 @@ use crate::sync::lock;
 use crate::{Error, ErrorKind, Result};
 
 /// A call that is not stuck gets this long to return, so that it is not revoked under.
-const CALL_GRACE: Duration = Duration::from_millis(50);
+const CALL_GRACE: Duration = Duration::from_millis(300);
 
 impl Core {
     /// Marks the communicator failed and only then stops its kernels, since a stopped kernel looks
-    /// like a finished one. The first cause stays. It blocks only to let a supervisor name the rank
-    /// behind a lost connection.
+    /// like a finished one. The first cause stays. It never blocks.
     pub fn fail(self: &Arc<Self>, cause: Error) {
         if !self.libs().epoch.is_current() {
             return;
         }
-        let deeper = self.config.cause_of(&cause, || self.gate.is_shut());
-        let cause = deeper.map_or(cause, |deeper| deeper.during(self.suspects()));
         if !self.gate.fail(cause.fatal(true)) {
             return;
         }
@@ -51,7 +49,11 @@ impl Core {
     fn stop(&self) {
         tracing::error!(rank = self.rank, size = self.size, cause = %self.why_shut(), "communicator failed");
         self.forget_spans();
-        let _ = poll_for(CALL_GRACE, || Ok(!self.gate.is_held()));
+        let grace = CALL_GRACE.saturating_sub(self.calling_for());
+        let beside_a_call = !matches!(poll_for(grace, || Ok(!self.gate.is_held())), Ok(true));
+        if self.untouchable.load(Acquire) {
+            return;
+        }
         if self.context().adopt_thread().is_err() && !self.libs().epoch.is_current() {
             return;
         }
@@ -64,7 +66,9 @@ impl Core {
                 ncclCommRevoke(self.handle.0, NCCL_REVOKE_DEFAULT)
             )
         };
-        if self.is_nonblocking() || matches!(self.gate.stop(revoke), Some(Err(_))) {
+        let revoked = !self.is_nonblocking() && !matches!(self.gate.stop(revoke), Some(Err(_)));
+        // A revoke lowers NCCL's flag again, so it misses a kernel that the call launches later.
+        if !revoked || beside_a_call {
             let _ = self.free();
         }
     }
@@ -74,6 +78,9 @@ impl Core {
         let (libs, comm) = (self.libs(), self.handle.0);
         let free = || {
             libs.epoch.check()?;
+            if self.untouchable.load(Acquire) {
+                return Err(self.why_shut());
+            }
             // SAFETY: a freer has the live handle to itself, and nothing uses it afterwards.
             unsafe {
                 // Destroying in any state but success frees nothing and leaves a group open.

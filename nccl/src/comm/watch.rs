@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::supervisor::EXPLAIN_LIMIT;
 use super::{Core, Guarded, Lane, Observer};
@@ -12,6 +12,9 @@ use crate::native::{Marker, Task, spawn};
 use crate::stream::StreamState;
 use crate::sync::lock;
 use crate::{Error, ErrorKind, Result};
+
+/// Beyond this many spans, those that have ended are retired without waiting for the watchdog.
+const BACKLOG: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Clocks {
@@ -27,9 +30,32 @@ pub(super) struct Clocks {
 pub(crate) struct Span {
     pub lane: Arc<Lane>,
     pub sequence: u64,
-    /// `None` if the start is unknown; the ops then count as running.
+    /// `None` if the start is unknown.
     pub start: Option<Marker>,
     pub end: Arc<Marker>,
+    /// Ops that only a waiter would time may keep the stream from getting to the start.
+    pub behind_unwatched: bool,
+}
+
+impl Span {
+    fn has_started(&self) -> bool {
+        self.start
+            .as_ref()
+            .is_some_and(|start| matches!(start.is_reached(), Ok(true)))
+    }
+}
+
+impl Clocks {
+    /// Whether the first span counts as running. If it has not started but a later one has, that
+    /// one waits for it, and the unwatched ops in its way have no other clock.
+    fn is_running(&self) -> bool {
+        self.spans.front().is_some_and(|first| {
+            let elsewhere = |later: &&Span| !Arc::ptr_eq(&later.lane, &first.lane);
+            first.has_started()
+                || first.behind_unwatched
+                    && self.spans.iter().filter(elsewhere).any(Span::has_started)
+        })
+    }
 }
 
 impl Core {
@@ -48,6 +74,11 @@ impl Core {
             clocks.running_since = None;
         }
         clocks.spans.push_back(span);
+        let backlog = clocks.spans.len() > BACKLOG;
+        drop(clocks);
+        if backlog {
+            self.time_spans(false);
+        }
     }
 
     /// Watches the lane's ops that no span covers yet, if its stream can be marked from here.
@@ -63,6 +94,7 @@ impl Core {
                 lane: lane.clone(),
                 sequence,
                 start: None,
+                behind_unwatched: true,
                 end: Arc::new(end),
             });
         }
@@ -100,6 +132,13 @@ impl Core {
         lock(&self.clocks).spans.clear();
     }
 
+    /// How long the watchdog has seen the present call inside the gate.
+    pub(super) fn calling_for(&self) -> Duration {
+        lock(&self.clocks)
+            .calling_since
+            .map_or(Duration::ZERO, |(_, since)| since.elapsed())
+    }
+
     fn time_call(self: &Arc<Self>) {
         let calling =
             (self.gate.is_held() && !self.self_timed.load(Relaxed)).then(|| self.recorder.last());
@@ -133,11 +172,7 @@ impl Core {
                 }
                 Ok(true) => {}
                 Ok(false) => {
-                    let running = even_if_queued
-                        || span
-                            .start
-                            .as_ref()
-                            .is_none_or(|start| matches!(start.is_reached(), Ok(true)));
+                    let running = even_if_queued || clocks.is_running();
                     if running
                         && clocks
                             .running_since
@@ -164,16 +199,18 @@ impl Core {
             return;
         }
         // An error that NCCL knows of says more than a timeout.
-        self.probe();
+        if !self.probe() && self.blaming.load(Relaxed) {
+            return;
+        }
         let mut message = format!(
             "timed out, as after {:?} {symptom}; a rank may be dead, late or issuing other ops",
             self.config.timeout
         );
         // Ranks that use two communicators in different orders block each other.
-        let others = self.device.runtime().0.watchdog.communicators();
-        let neighbours = others
-            .iter()
-            .filter(|other| !Arc::ptr_eq(other, self) && other.device == self.device);
+        let others = self.watchdog.communicators();
+        let neighbours = others.iter().filter(|other| {
+            !Arc::ptr_eq(other, self) && std::ptr::eq(other.context(), self.context())
+        });
         for pending in neighbours.filter_map(|other| other.pending_ops()) {
             message += &format!("; another communicator on this device is at {pending}");
         }

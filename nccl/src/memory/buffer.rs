@@ -109,9 +109,11 @@ impl<T: Element> Released<T> {
     /// is the per-thread default stream. The buffer is then freed.
     pub fn acquire(mut self, stream: &Stream) -> Result<DeviceBuffer<T>> {
         expect_can_own(stream)?;
-        self.ready
-            .device()
-            .expect_same("the buffer", stream.device(), "the stream")?;
+        self.ready.device().context().expect_same(
+            "the buffer",
+            stream.device().context(),
+            "the stream",
+        )?;
         stream.wait_for(&self.ready)?;
         self.buffer.allocation.stream = stream.clone();
         Ok(self.buffer)

@@ -109,8 +109,11 @@ impl<T: Element> PinnedBuffer<T> {
     }
 
     fn chain(&self, stream: &Stream, after_last: bool) -> Result<()> {
-        self.device
-            .expect_runtime("the pinned buffer", stream.device(), "the device memory")?;
+        self.device.context().expect_runtime(
+            "the pinned buffer",
+            stream.device().context(),
+            "the device memory",
+        )?;
         self.last()?
             .filter(|_| after_last)
             .map_or(Ok(()), |last| stream.wait_for(last))

@@ -1,11 +1,15 @@
 //! Stream-ordered allocation. Unlike `cudaFree`, its frees never wait for the device, which could
 //! deadlock with a collective that waits for a rank this thread has yet to launch.
 
+use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
 
 use cuda_sys::{cudaMemAccessDesc, cudaMemAccessFlagsProtReadWrite, cudaMemAllocationTypePinned};
-use cuda_sys::{cudaMemLocation, cudaMemLocationTypeDevice, cudaMemPool_t, cudaMemPoolProps};
+use cuda_sys::{
+    cudaMemLocation, cudaMemLocationTypeDevice, cudaMemPool_t, cudaMemPoolProps,
+    cudaMemPoolReuseAllowInternalDependencies,
+};
 
 use crate::native::{Context, Ptr, cuda};
 use crate::sync::lock;
@@ -35,11 +39,21 @@ impl Pool {
                 cuda!(context.libs, cudaMemGetInfo(&mut free, &mut capacity))?;
                 cuda!(context.libs, cudaMemPoolCreate(&mut raw, &props))?;
             }
-            Ok(Self {
+            let pool = Self {
                 context: context.clone(),
                 raw: Ptr(raw),
                 capacity,
-            })
+            };
+            // Else an allocation may wait for a free on another stream, unseen and with no deadline.
+            let (attribute, mut off) = (cudaMemPoolReuseAllowInternalDependencies, 0 as c_int);
+            // SAFETY: the pool is live, and this attribute is an `int`.
+            unsafe {
+                cuda!(
+                    context.libs,
+                    cudaMemPoolSetAttribute(raw, attribute, (&raw mut off).cast())
+                )
+            }?;
+            Ok(pool)
         })
     }
 

@@ -127,9 +127,8 @@ pub(super) fn upload<T: Element>(src: &[T], dst: DeviceSliceMut<'_, T>) -> Resul
 }
 
 pub(super) fn download<T: Element>(src: DeviceSlice<'_, T>) -> Result<Vec<T>> {
-    if src.is_empty() {
-        return src.stream().synchronize().map(|()| Vec::new());
-    }
+    // First, since allocating a block or enqueueing a copy can block behind a stuck collective.
+    src.stream().synchronize()?;
     let mut values = Vec::new();
     values.try_reserve_exact(src.len()).map_err(|why| {
         Error::new(

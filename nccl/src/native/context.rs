@@ -4,20 +4,23 @@ use std::sync::Arc;
 use cuda_sys::{cudaEvent_t, cudaStreamCaptureModeRelaxed};
 
 use super::{Libs, Ptr, cuda};
-use crate::Result;
 use crate::sync::Mutex;
+use crate::{Error, Result};
 
 /// What it takes to make calls on one device.
 pub(crate) struct Context {
     pub libs: Arc<Libs>,
     /// cudart's number for the device, which under the emulator is not the one that users see.
     pub ordinal: c_int,
+    /// The number that users see.
+    pub index: usize,
     pub(super) spare_events: Mutex<Vec<Ptr<cudaEvent_t>>>,
 }
 
 impl Context {
-    pub fn new(libs: Arc<Libs>, ordinal: c_int) -> Self {
+    pub fn new(libs: Arc<Libs>, ordinal: c_int, index: usize) -> Self {
         Self {
+            index,
             libs,
             ordinal,
             spare_events: Mutex::default(),
@@ -43,6 +46,28 @@ impl Context {
         self.libs.epoch.check()?;
         // SAFETY: takes any number.
         unsafe { cuda!(self.libs, cudaSetDevice(self.ordinal)) }
+    }
+
+    /// Refuses unless `other`, the device of `theirs`, is in the runtime of this, that of `ours`.
+    pub fn expect_runtime(&self, ours: &str, other: &Self, theirs: &str) -> Result<()> {
+        if Arc::ptr_eq(&self.libs, &other.libs) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "{theirs} and {ours} belong to different runtimes"
+        )))
+    }
+
+    /// Refuses unless `other`, the device of `theirs`, is this, that of `ours`.
+    pub fn expect_same(&self, ours: &str, other: &Self, theirs: &str) -> Result<()> {
+        self.expect_runtime(ours, other, theirs)?;
+        if self.index == other.index {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "{theirs} is on device {}, but {ours} is on device {}",
+            other.index, self.index
+        )))
     }
 
     /// Prepares a thread of this crate's own. In the default capture mode, its queries and frees

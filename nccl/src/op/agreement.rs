@@ -130,7 +130,9 @@ pub(super) fn seek_approval(calls: &[Call<'_>], members: &[Member<'_>]) -> Resul
         self_timed(true);
         let verdict = supervisor.ask(|supervisor| supervisor.approve(&ops));
         self_timed(false);
-        if let Err(error) = verdict {
+        // A communicator that was revoked meanwhile must not launch.
+        let failure = members.iter().find_map(|member| member.core.gate.failure());
+        if let Err(error) = verdict.and(failure.map_or(Ok(()), Err)) {
             let error = first.unwrap_or(&calls[0]).blame(error);
             if error.is_fatal() {
                 charges

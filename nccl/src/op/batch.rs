@@ -50,9 +50,11 @@ pub(super) fn submit(calls: &[Call<'_>], watch: bool) -> Result<Option<Event>> {
     for call in calls {
         let turn = batch.turn(call);
         let number = turn.tally.count(call);
-        call.core
+        let sequence = call
+            .core
             .recorder
             .push(turn, &call.signature, number, call.stream.state.id);
+        batch.member(call).lane.announce(sequence);
     }
     // Composed collectives also send to the rank itself, and must not pair up with the user's.
     let pairs = || calls.iter().zip(&launches);
@@ -204,6 +206,8 @@ impl<'a, 'b> Batch<'a, 'b> {
                 let turn = self.turn(call);
                 turn.tally.retract_collective();
                 call.core.recorder.retract(turn);
+                let lane = &self.member(call).lane;
+                lane.announce(lane.issued());
             }
             return outcome.map(|()| None);
         }
@@ -223,7 +227,7 @@ impl<'a, 'b> Batch<'a, 'b> {
             let error = earlier.as_ref().unwrap_or(error);
             self.members
                 .iter()
-                .for_each(|member| member.core.fail(error.clone()));
+                .for_each(|member| member.core.fail_and_blame(error.clone()));
         }
         let unlaunched = nonblocking && outcome.is_err();
         // Every turn is given up before any wait: aborting one rank can wait for its siblings.
@@ -291,12 +295,16 @@ impl Call<'_> {
     }
 
     fn check_stream(&self, first: &Call<'_>) -> Result<()> {
-        let (device, stream) = (&self.core.device, &self.stream.state);
+        let (device, stream) = (self.core.context(), &self.stream.state);
         first
             .core
-            .device
+            .context()
             .expect_runtime("the first op of the group", device, "this op")?;
-        device.expect_same("the communicator", &stream.device, "the op's memory")?;
+        device.expect_same(
+            "the communicator",
+            stream.device.context(),
+            "the op's memory",
+        )?;
         stream.check_thread()?;
         if stream.is_per_thread() && self.core.is_nonblocking() {
             let message = "with NCCL_COMM_BLOCKING=0 NCCL launches from another thread, so the per-thread default stream cannot be used";

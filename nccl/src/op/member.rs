@@ -16,7 +16,7 @@ use crate::{Error, Event, ReductionKind, Result, Stream};
 pub(super) struct Member<'a> {
     pub core: &'a Arc<Core>,
     stream: &'a Stream,
-    lane: Arc<Lane>,
+    pub lane: Arc<Lane>,
     /// Before the ops, if they are watched.
     start: Option<Marker>,
     /// What its barriers reduce.
@@ -107,6 +107,7 @@ impl<'a> Member<'a> {
                 sequence,
                 start,
                 end: event.marker().clone(),
+                behind_unwatched: event.follows_unwatched(),
             }),
             None => lane.count_unwatched(sequence),
         }

@@ -79,6 +79,7 @@ impl Call<'_> {
         let sequence = core
             .recorder
             .push(&turn, signature, number, turn.shortcut.stream_id);
+        turn.shortcut.announce(sequence);
         let launch = Launch::new(
             self,
             turn.handle(),

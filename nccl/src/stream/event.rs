@@ -42,7 +42,12 @@ impl Event {
     #[doc(alias = "cudaEventQuery")]
     pub fn is_done(&self) -> Result<bool> {
         let settled = self.advance()?;
-        match self.0.pending.iter().find_map(Pending::failure) {
+        let trouble = if settled {
+            Pending::failure
+        } else {
+            Pending::obstacle
+        };
+        match self.0.pending.iter().find_map(trouble) {
             None => Ok(settled),
             Some(failure) => {
                 if let Some(stream) = self.0.stream.upgrade() {
@@ -118,7 +123,7 @@ impl Event {
                 .0
                 .pending
                 .iter()
-                .filter(|pending| pending.failure().is_some());
+                .filter(|pending| pending.obstacle().is_some());
             let Some(limit) = failed.map(Pending::patience).max() else {
                 return Ok(false);
             };
@@ -134,6 +139,10 @@ impl Event {
             }
             Ok(false)
         })
+    }
+
+    pub(crate) fn follows_unwatched(&self) -> bool {
+        self.0.pending.iter().any(Pending::is_timed_by_waiter)
     }
 
     pub(crate) fn device(&self) -> &Device {

@@ -49,13 +49,20 @@ pub(crate) struct StreamState {
     thread: Option<ThreadId>,
     /// Set if the stream may have failed or is per-thread, so that an enqueue checks only then.
     suspect: AtomicBool,
-    trail: Mutex<Trail>,
+    trail: Arc<Mutex<Trail>>,
     /// `None` for a stream that this crate made and destroys.
     owner: Option<Owner>,
 }
 
 /// A device's streams by handle, so that one handle has one trail.
-pub(crate) type Registry = Mutex<HashMap<(usize, Option<ThreadId>), Weak<StreamState>>>;
+pub(crate) type Registry = Mutex<HashMap<(usize, Option<ThreadId>), Registered>>;
+
+#[derive(Default)]
+pub(crate) struct Registered {
+    state: Weak<StreamState>,
+    /// That of a foreign stream stays until it is blank, for whoever wraps the handle next.
+    trail: Arc<Mutex<Trail>>,
+}
 
 impl Stream {
     /// A new stream on `device`. It does not synchronise with CUDA's default stream.
@@ -71,8 +78,9 @@ impl Stream {
                 cudaStreamCreateWithFlags(&mut raw, cudaStreamNonBlocking)
             )
         }?;
-        let state = Arc::new(StreamState::new(device, raw, None, None));
-        lock(&device.state().streams).insert(state.key(), Arc::downgrade(&state));
+        let mut slot = Registered::default();
+        let state = StreamState::register(device, raw, None, None, &mut slot);
+        lock(&device.state().streams).insert(state.key(), slot);
         Ok(Self {
             state,
             _owner: None,
@@ -80,7 +88,9 @@ impl Stream {
     }
 
     /// Wraps a `cudaStream_t` or `CUstream` made elsewhere, and keeps `owner` for as long as the
-    /// stream or a buffer on it is in use. The same handle gives the same stream.
+    /// stream or a buffer on it is in use. The same handle gives the same stream, and the same
+    /// failures, also after a time when nothing wrapped it. Keep the result if you can: the first op
+    /// on a new wrapper is slower, and dropping it records an event.
     ///
     /// Null is the legacy default stream. The per-thread default stream (handle 2) works only on
     /// the thread that wrapped it, and cannot own a [`DeviceBuffer`](crate::DeviceBuffer).
@@ -106,14 +116,13 @@ impl Stream {
         let owner: Option<Owner> = Some(Arc::new(owner));
         let mut registry = lock(&device.state().streams);
         let slot = registry.entry((raw.addr(), thread)).or_default();
-        if let Some(state) = slot.upgrade() {
+        if let Some(state) = slot.state.upgrade() {
             return Ok(Self {
                 state,
                 _owner: owner,
             });
         }
-        let state = Arc::new(StreamState::new(device, raw, thread, owner));
-        *slot = Arc::downgrade(&state);
+        let state = StreamState::register(device, raw, thread, owner, slot);
         Ok(Self {
             state,
             _owner: None,
@@ -134,17 +143,28 @@ impl Stream {
     #[doc(alias = "cudaEventRecord")]
     pub fn record(&self) -> Result<Event> {
         self.state.context().libs.epoch.check()?;
+        let mut trail = lock(&self.state.trail);
         // Read first: an op that another thread enqueues meanwhile must not be vouched for.
-        let pending = lock(&self.state.trail).pending()?;
-        Ok(Event::new(self, self.state.mark()?, pending))
+        let mut pending = trail.pending()?;
+        let marker = self.state.mark()?;
+        trail.add_racing(&mut pending);
+        Ok(Event::new(self, marker, pending))
     }
 
     /// Makes later work on this stream wait for `event`, which may be of another device of the same
     /// runtime. The host does not wait. If the event fails, so does this stream.
     #[doc(alias = "cudaStreamWaitEvent")]
     pub fn wait_for(&self, event: &Event) -> Result<()> {
-        self.device()
-            .expect_runtime("the stream", event.device(), "the event")?;
+        self.device().context().expect_runtime(
+            "the stream",
+            event.device().context(),
+            "the event",
+        )?;
+        // A wait that is captured into a graph orders nothing now.
+        let captured = !event.pending().is_empty() && self.state.is_capturing()?;
+        self.state.context().libs.epoch.check()?;
+        // Held throughout, so that no event is recorded behind the wait without its trail.
+        let mut trail = lock(&self.state.trail);
         self.state.enqueue(|context, raw| {
             // SAFETY: the stream and the event are live.
             unsafe {
@@ -154,7 +174,7 @@ impl Stream {
                 )
             }
         })?;
-        if lock(&self.state.trail).inherit(event.pending()) {
+        if !captured && trail.inherit(event.pending()) {
             self.state.suspect.store(true, Relaxed);
         }
         Ok(())
@@ -183,22 +203,25 @@ impl Stream {
 }
 
 impl StreamState {
-    fn new(
+    fn register(
         device: &Device,
         raw: cudaStream_t,
         thread: Option<ThreadId>,
         owner: Option<Owner>,
-    ) -> Self {
+        slot: &mut Registered,
+    ) -> Arc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        Self {
+        let state = Arc::new(Self {
             device: device.clone(),
             raw: Ptr(raw),
             id: NEXT_ID.fetch_add(1, Relaxed),
             thread,
             suspect: AtomicBool::new(thread.is_some()),
-            trail: Mutex::default(),
+            trail: slot.trail.clone(),
             owner,
-        }
+        });
+        slot.state = Arc::downgrade(&state);
+        state
     }
 
     fn key(&self) -> (usize, Option<ThreadId>) {
@@ -305,17 +328,21 @@ impl Drop for StreamState {
             return;
         }
         // The ops still queued here outlive the handle, and their communicators must wait for them.
-        let lanes = lock(&self.trail).take_lanes();
+        let lanes = lock(&self.trail).lanes();
         for (core, lane) in lanes {
             core.watch_rest(&lane, self);
         }
         let mut registry = lock(&self.device.state().streams);
-        if registry
-            .get(&self.key())
-            .is_some_and(|entry| entry.strong_count() == 0)
-        {
-            registry.remove(&self.key());
-        }
+        registry.retain(|key, slot| {
+            let destroyed = *key == self.key() && self.owner.is_none();
+            // A busy trail is in use, and waiting for it could mean waiting for the device.
+            let blank = || {
+                slot.trail
+                    .try_lock()
+                    .is_ok_and(|mut trail| trail.is_blank())
+            };
+            slot.state.strong_count() > 0 || !(destroyed || blank())
+        });
         drop(registry);
         if self.owner.is_none() {
             // SAFETY: the stream is ours and has no other user. CUDA lets its work finish first.

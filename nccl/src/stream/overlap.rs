@@ -17,8 +17,8 @@ pub struct Overlap<'s, 'env: 's> {
 
 impl Stream {
     /// Runs `f`, which may lend this stream's memory to `side`, so that work on it there overlaps
-    /// later work here. When `f` returns or panics, this stream is made to wait for `side`. The
-    /// host never waits.
+    /// later work here. When `f` returns or panics, this stream is made to wait for `side`, if
+    /// anything was lent. The host never waits.
     ///
     /// If CUDA refuses that join, this stream is lost: its waits fail and its buffers leak.
     ///
@@ -93,9 +93,11 @@ impl<'s> Overlap<'s, '_> {
                 "an overlap lends only memory of the stream that it was called on",
             ));
         }
-        self.main
-            .device()
-            .expect_same("the main stream", self.side.device(), "the side stream")?;
+        self.main.device().context().expect_same(
+            "the main stream",
+            self.side.device().context(),
+            "the side stream",
+        )?;
         self.side.wait_for(&self.main.record()?)?;
         self.lent.set(true);
         Ok(())
@@ -110,11 +112,14 @@ struct Join<'env> {
 
 impl Drop for Join<'_> {
     fn drop(&mut self) {
-        let joined = self
-            .side
-            .record()
-            .and_then(|done| self.main.wait_for(&done));
-        if let (Err(cause), true) = (joined, self.lent.get())
+        let join = || {
+            self.side
+                .record()
+                .and_then(|done| self.main.wait_for(&done))
+        };
+        // Without a loan the side stream may be outside a graph that the main one is capturing.
+        if self.lent.get()
+            && let Err(cause) = join()
             && self.main.device().context().libs.epoch.is_current()
         {
             self.main

@@ -1,4 +1,3 @@
-use std::mem;
 use std::sync::Arc;
 
 use crate::comm::{Core, Lane, Pending};
@@ -9,7 +8,7 @@ use crate::{Error, Result};
 pub(super) struct Trail {
     /// The communicators that enqueue here. Each counts its own ops, without this lock.
     lanes: Vec<(Arc<Core>, Arc<Lane>)>,
-    /// Ops on other streams, whose events this one waited for. One entry per lane.
+    /// Ops on other streams, whose events this one waited for. Few entries per lane.
     inherited: Vec<Pending>,
     lost: Option<Error>,
 }
@@ -51,6 +50,13 @@ impl Trail {
         Ok(self.inherited.iter().cloned().chain(own).collect())
     }
 
+    /// See [`Pending::add_racing`].
+    pub fn add_racing(&self, pending: &mut Vec<Pending>) {
+        self.lanes
+            .iter()
+            .for_each(|(core, lane)| Pending::add_racing(core, lane, pending));
+    }
+
     pub fn failure(&self) -> Option<Error> {
         let own = || {
             self.lanes
@@ -66,7 +72,7 @@ impl Trail {
     /// Forgets those of `drained` that failed.
     pub fn forgive(&mut self, drained: &[Pending]) {
         let forgiven = |pending: &Pending| {
-            pending.failure().is_some() && drained.iter().any(|d| d.covers(pending))
+            pending.obstacle().is_some() && drained.iter().any(|d| d.covers(pending))
         };
         self.inherited.retain(|pending| !forgiven(pending));
         self.lanes.retain(|(core, lane)| {
@@ -82,13 +88,20 @@ impl Trail {
         self.lost.is_some()
     }
 
-    pub fn take_lanes(&mut self) -> Vec<(Arc<Core>, Arc<Lane>)> {
-        mem::take(&mut self.lanes)
+    pub fn lanes(&self) -> Vec<(Arc<Core>, Arc<Lane>)> {
+        self.lanes.clone()
+    }
+
+    /// Whether a stream that nothing wraps any more can be forgotten.
+    pub fn is_blank(&mut self) -> bool {
+        self.prune();
+        self.lanes.is_empty() && self.inherited.is_empty() && self.lost.is_none()
     }
 
     fn prune(&mut self) {
         self.inherited.retain(|pending| !pending.is_confirmed());
-        self.lanes
-            .retain(|(core, lane)| !(core.gate.is_deserted() && lane.is_confirmed()));
+        self.lanes.retain(|(core, lane)| {
+            !((core.gate.is_deserted() || lane.stream.strong_count() == 0) && lane.is_confirmed())
+        });
     }
 }
