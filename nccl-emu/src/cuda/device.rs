@@ -78,7 +78,14 @@ impl Device {
             return Ok(arena);
         }
         // Room for device memory, pinned memory, and as much again of gaps and pending frees.
-        let arena = Arena::new(3 * self.settings.capacity + (64 << 20))?;
+        let span = 3 * self.settings.capacity + (64 << 20);
+        let arena = Arena::new(span).map_err(|error| {
+            io::Error::other(format!(
+                "{error}; each device needs a descriptor and {} MiB of address space and file size, \
+                 so raise ulimit -n, -v or -f, or lower NCCL_EMU_MEMORY",
+                span >> 20
+            ))
+        })?;
         Ok(self.arena.get_or_init(|| arena))
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{c_uint, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, Once, RwLock};
 use std::time::{Duration, Instant};
 
 use cuda_sys::*;
@@ -160,7 +160,11 @@ pub(super) unsafe fn allocate(
 /// CUDA reuses memory whose free is still pending, so that doesn't count against the capacity.
 /// Here it does fill the arena, and a caller that runs far ahead of its stream is held back.
 fn carve(device: &Device, len: usize) -> Option<*mut u8> {
-    let (arena, start) = (device.arena().ok()?, Instant::now());
+    // A CUDA error code has no room for the reason.
+    static SAID: Once = Once::new();
+    let say =
+        |error: &_| SAID.call_once(|| eprintln!("nccl-emu: could not map device memory: {error}"));
+    let (arena, start) = (device.arena().inspect_err(say).ok()?, Instant::now());
     loop {
         let more_to_come = lock(&device.usage).pending_frees > 0;
         let ptr = arena.allocate(len);

@@ -83,6 +83,10 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     pub fn create(token: u64, len: usize) -> io::Result<(Mapping, u32)> {
+        // Past this limit the kernel doesn't just refuse: it sends a signal that kills.
+        if len as u64 > file_size_limit() {
+            return Err(ErrorKind::FileTooLarge.into());
+        }
         let name = CString::new(name(token))?;
         // SAFETY: the name is a C string.
         let fd = unsafe { libc::memfd_create(name.as_ptr(), libc::MFD_CLOEXEC) };
@@ -126,6 +130,16 @@ impl Mapping {
             _file: None,
         })
     }
+}
+
+fn file_size_limit() -> u64 {
+    let mut limit = libc::rlimit64 {
+        rlim_cur: u64::MAX,
+        rlim_max: u64::MAX,
+    };
+    // SAFETY: the pointer is valid for a write.
+    unsafe { libc::getrlimit64(libc::RLIMIT_FSIZE, &mut limit) };
+    limit.rlim_cur
 }
 
 fn map(file: &File, len: usize) -> io::Result<*mut u8> {

@@ -99,3 +99,26 @@ fn a_collective_keeps_no_copy_and_a_large_free_returns_its_pages() {
     });
     Process::start(unique_id(), 0, &[]).assert_succeeds();
 }
+
+#[test]
+fn a_limit_too_low_for_a_device_is_an_error_that_names_the_remedy() {
+    child_part(|_, case| {
+        let limit = libc::rlimit {
+            rlim_cur: 1 << 40,
+            rlim_max: 1 << 40,
+        };
+        // AddressSanitizer's own reservations are beyond any such limit on address space.
+        let resource = [libc::RLIMIT_FSIZE, libc::RLIMIT_AS][if cfg!(asan) { 0 } else { case }];
+        // SAFETY: the pointer is valid for a read.
+        assert_eq!(unsafe { libc::setrlimit(resource, &limit) }, 0);
+        let large = builder(1).capacity(1 << 40).build().unwrap();
+        select(&large, 0);
+        let mut ptr = null_mut();
+        assert_eq!(cuda!(cudaMalloc(&mut ptr, 8)), cudaErrorMemoryAllocation);
+        let (code, message) = crate::ids::try_init(unique_id(), 0, 1);
+        assert_eq!(code, ncclSystemError);
+        assert_mentions(&message, &["NCCL_EMU_MEMORY"]);
+        connected(&checking(2));
+    });
+    (0..2).for_each(|case| Process::start(unique_id(), case, &[]).assert_succeeds());
+}
