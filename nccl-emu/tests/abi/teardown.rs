@@ -18,6 +18,7 @@ fn the_silent_peers_of_an_aborted_rank_finish_its_queued_collectives_with_garbag
         let buffers = [0, 1, 2].map(|i| ranks[i].buffer(&vec![1; len]));
         (0..2).for_each(|_| ok!(ranks[0].all_reduce(&buffers[0])));
         ok!(ranks[0].abort());
+        ok!(cuda!(cudaStreamSynchronize(ranks[0].stream)));
         for _ in 0..2 {
             (1..3).for_each(|i| ok!(ranks[i].all_reduce(&buffers[i])));
             (1..3).for_each(|i| ok!(ranks[i].finish()));
