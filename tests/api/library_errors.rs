@@ -79,5 +79,8 @@ fn a_parent_whose_child_nccl_refuses_fails_and_is_never_touched_again() {
         .is_fatal()
     );
     comm.abort();
+    // The handle leaks on purpose, so it is kept where the leak checker finds it.
+    static LEAKED: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
+    LEAKED.set(comm.as_raw().addr()).unwrap();
     expect_error(comm.close(), InvalidArgument, &["shrink"]);
 }

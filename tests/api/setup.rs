@@ -69,6 +69,9 @@ fn a_bad_config_names_its_field() {
         (base().min_ctas(4).max_ctas(2), "above max_ctas"),
         (base().max_ctas(0), "at least 1"),
         (base().nvls_ctas(u32::MAX), "nvls_ctas is 4294967295"),
+        (base().nvls_ctas(0), "nvls_ctas is 0"),
+        (base().channels_per_net_peer(65), "from 1 to 64"),
+        (base().max_p2p_peers(0), "max_p2p_peers is 0"),
         (base().name("a\0b"), "name holds a NUL"),
     ] {
         expect_error(

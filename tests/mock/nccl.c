@@ -63,8 +63,10 @@ int ncclCommInitRankConfig(Comm **comm, int size, UniqueId id, int rank, void *c
 }
 
 int ncclCommShrink(Comm *parent, int *exclude, int count, Comm **comm, void *config, int flags) {
-  *comm = SHRINK_RESULT == SUCCESS ? malloc(1) : NULL;
-  return SHRINK_RESULT;
+  if (SHRINK_RESULT != SUCCESS) return SHRINK_RESULT;
+  int rank = parent->rank;
+  for (int i = 0; i < count; i++) rank -= exclude[i] < parent->rank;
+  return create(comm, rank, parent->size - count);
 }
 
 int ncclCommUserRank(Comm *comm, int *rank) {
