@@ -8,6 +8,7 @@
 //! Without a launcher it is a job of one. It emulates the GPUs where there is no NVIDIA driver.
 
 use std::io::{self, Write};
+use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -30,8 +31,16 @@ fn seconds(text: &str) -> Result<Duration> {
     Ok(Duration::try_from_secs_f64(text.trim().parse()?)?)
 }
 
-fn main() -> Result<()> {
-    let args = Args::parse();
+fn main() -> ExitCode {
+    let Err(error) = run(&Args::parse()) else {
+        return ExitCode::SUCCESS;
+    };
+    // One write per line, as the ranks may share a pipe.
+    let _ = io::stderr().write_all(format!("Error: {error}\n").as_bytes());
+    ExitCode::FAILURE
+}
+
+fn run(args: &Args) -> Result<()> {
     let job = Job::from_env()?;
     job.device().make_current()?;
     let comm = job.communicator(&Config::default())?;
@@ -58,6 +67,5 @@ fn main() -> Result<()> {
         }
     }
     job.verdict(comm.close())?;
-    // One write, as the ranks may share a pipe.
     Ok(io::stdout().write_all(format!("rank {rank} of {size}: ok\n").as_bytes())?)
 }
