@@ -13,6 +13,7 @@ use nccl_launch::{Endpoint, FIRST_FAILURE_KEY, Store, StoreOptions, StoreServer}
 use super::Args;
 use super::failure::{End, Evidence, Failure};
 use super::judge::{Judge, raise_alarm};
+use crate::say;
 
 /// The number is this protocol's version.
 const PREFIX: &str = "nccl-rs/1/run/";
@@ -37,8 +38,6 @@ pub enum News {
     Start(Round),
     /// Some node has failed.
     Alarm,
-    /// The attempt failed, and this is the count of the next.
-    Restart(Failure, usize),
     Over(Option<Failure>),
 }
 
@@ -106,7 +105,12 @@ impl Node {
             };
             self.leave(&store, verdict.as_ref().is_some_and(again));
             match verdict {
-                Some(failure) if again(&failure) => tell(News::Restart(failure, restarts + 1)),
+                Some(failure) if again(&failure) => say(format_args!(
+                    "{}; restart {} of {}",
+                    failure.message,
+                    restarts + 1,
+                    self.args.max_restarts
+                )),
                 verdict => return Ok(verdict),
             }
             restarts += 1;

@@ -3,7 +3,7 @@
 use std::io::{self, PipeReader, Read};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::sys::signal::{SigSet, Signal, Signal::*};
@@ -53,7 +53,7 @@ pub fn keep(args: Args, signals: PipeReader) -> Result<u8> {
     thread::Builder::new()
         .spawn(move || node.run(&inbox, &|news| drop(sender.send(Event::Cluster(news)))))?;
 
-    let failure = Keeper {
+    let mut keeper = Keeper {
         args,
         host,
         files,
@@ -61,12 +61,12 @@ pub fn keep(args: Args, signals: PipeReader) -> Result<u8> {
         notes,
         halt: None,
         hurried: false,
-    }
-    .run();
-    Ok(failure.map_or(0, |failure| {
-        say(&failure.message);
-        failure.code
-    }))
+    };
+    let Some(failure) = keeper.run() else {
+        return Ok(0);
+    };
+    keeper.report(failure.message)?;
+    Ok(failure.code)
 }
 
 fn read_signals(mut pipe: PipeReader, events: &Sender<Event>) {
@@ -77,14 +77,14 @@ fn read_signals(mut pipe: PipeReader, events: &Sender<Event>) {
         }
     }
     let _ = events.send(Event::Signal(SIGKILL));
-    // The main thread may be stuck writing to a pipe that nobody reads any more.
+    // Nobody is left to send another signal, so this is the end whatever the main thread waits for.
     thread::sleep(2 * LAST_WORDS);
     orphans::kill_all_but(&[]);
     std::process::exit(1);
 }
 
 impl Keeper {
-    fn run(mut self) -> Option<Failure> {
+    fn run(&mut self) -> Option<Failure> {
         // Whether the other nodes are yet to acknowledge this node's halt.
         let mut reporting = false;
         loop {
@@ -94,32 +94,37 @@ impl Keeper {
                 Duration::MAX
             };
             let Ok(event) = self.events.recv_timeout(patience) else {
-                return self.halt;
+                return self.halt.clone();
             };
             match event {
                 Event::Cluster(News::Start(round)) => {
                     if let Some(lost) = self.attempt(&round) {
-                        return self.halt.or(Some(lost));
+                        return self.halt.clone().or(Some(lost));
                     }
                     reporting = self.halt.is_some();
                 }
-                Event::Cluster(News::Restart(failure, count)) => {
-                    let most = self.args.max_restarts;
-                    say(format_args!(
-                        "{}; restart {count} of {most}",
-                        failure.message
-                    ));
-                }
-                Event::Cluster(News::Over(failure)) => return self.halt.or(failure),
+                Event::Cluster(News::Over(failure)) => return self.halt.clone().or(failure),
                 Event::Signal(signal) => {
                     self.obey(signal, &mut Ranks::new(Duration::ZERO));
                     if self.halt.is_some() && !reporting {
-                        return self.halt;
+                        return self.halt.clone();
                     }
                 }
                 Event::Cluster(News::Alarm) | Event::ChildEnded => {}
             }
         }
+    }
+
+    /// Says why the job failed. If nobody takes the words, a signal to stop still ends the wait.
+    fn report(&mut self, message: String) -> io::Result<()> {
+        let writer = thread::Builder::new().spawn(|| say(message))?;
+        let start = Instant::now();
+        while !writer.is_finished() && (self.halt.is_none() || start.elapsed() < LAST_WORDS) {
+            if let Ok(Event::Signal(signal)) = self.events.recv_timeout(TICK) {
+                self.obey(signal, &mut Ranks::new(Duration::ZERO));
+            }
+        }
+        Ok(())
     }
 
     /// Runs the ranks until nothing is left of them. Returns a failure if the job ended meanwhile.
@@ -138,17 +143,23 @@ impl Keeper {
             ));
             ranks.stop(SIGTERM);
         }
-        let (mut lost, mut alarmed, mut swept) = (None, false, false);
+        let (mut lost, mut alarmed, mut swept) = (None, false, None);
         loop {
             ranks.advance();
             if !alarmed && (ranks.failed() || self.halt.is_some()) {
                 alarmed = self.notes.send(Note::Alarm).is_ok();
             }
-            if ranks.are_gone() && !swept {
-                orphans::kill_all_but(&[]);
-                swept = true;
+            if ranks.are_gone() && swept.is_none() {
+                ranks.sweep();
+                swept = Some(Instant::now());
             }
-            if swept && (self.hurried || ranks.output_is_copied()) {
+            // A slow reader may hold up a job that ends by itself, but not one that is told to stop.
+            let patience = match self.halt {
+                _ if self.hurried => Duration::ZERO,
+                Some(_) => self.args.shutdown_timeout.max(LAST_WORDS),
+                None => Duration::MAX,
+            };
+            if swept.is_some_and(|time| ranks.output_is_copied() || time.elapsed() >= patience) {
                 let _ = self.notes.send(Note::Ended(ranks.ends, self.halt.clone()));
                 return lost;
             }

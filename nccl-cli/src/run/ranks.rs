@@ -1,9 +1,10 @@
 //! This node's ranks in one attempt: starting them, and stopping them in stages.
 
-use std::io::{self, Read, Write};
+use std::io::{self, PipeWriter, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,8 @@ use nix::unistd::Pid;
 
 use super::cluster::Round;
 use super::failure::{End, Exit};
-use super::{Args, orphans, output};
+use super::output::{self, Source};
+use super::{Args, orphans};
 
 /// How long the others have to notice a failure, say so and exit by themselves.
 const SETTLE: Duration = Duration::from_secs(2);
@@ -43,6 +45,8 @@ pub struct Ranks {
     stage: Stage,
     grace: Duration,
     copiers: Vec<JoinHandle<()>>,
+    /// Closing it tells the copiers that the ranks are gone.
+    presence: Option<PipeWriter>,
     /// In the order of exit.
     pub ends: Vec<End>,
 }
@@ -68,12 +72,16 @@ impl Ranks {
             stage,
             grace,
             copiers: Vec::new(),
+            presence: None,
             ends: Vec::new(),
         }
     }
 
     /// Must run on the main thread, as a rank is killed when the thread that started it ends.
     pub fn start(&mut self, args: &Args, round: &Round, files: FileLimit) -> io::Result<()> {
+        let (watch, presence) = io::pipe()?;
+        let watch = Arc::new(watch);
+        self.presence = Some(presence);
         for local_rank in 0..round.local_size {
             let rank = round.first_rank + local_rank;
             let mut child = command(args, round, local_rank, files).spawn()?;
@@ -83,8 +91,8 @@ impl Ranks {
                 running: true,
             });
             if let Some((stdout, stderr)) = child.stdout.take().zip(child.stderr.take()) {
-                self.copy(rank, stdout, io::stdout())?;
-                self.copy(rank, stderr, io::stderr())?;
+                self.copy(rank, Source::new(stdout, watch.clone()), io::stdout())?;
+                self.copy(rank, Source::new(stderr, watch.clone()), io::stderr())?;
             }
         }
         Ok(())
@@ -93,7 +101,7 @@ impl Ranks {
     fn copy(
         &mut self,
         rank: usize,
-        from: impl Read + Send + 'static,
+        from: Source<impl Read + AsFd + Send + 'static>,
         to: impl Write + Send + 'static,
     ) -> io::Result<()> {
         // A failed write closes the rank's pipe, so the rank learns of it as it would without us.
@@ -141,6 +149,12 @@ impl Ranks {
 
     pub fn are_gone(&self) -> bool {
         self.alive.is_empty()
+    }
+
+    /// Kills what the ranks left behind, and lets their output end.
+    pub fn sweep(&mut self) {
+        orphans::kill_all_but(&[]);
+        self.presence = None;
     }
 
     pub fn output_is_copied(&self) -> bool {

@@ -61,6 +61,28 @@ fn a_program_behind_a_shell_gets_its_time_to_stop() {
 }
 
 #[test]
+fn a_signal_to_stop_works_though_nobody_reads_the_output() {
+    let scene = Scene::new();
+    let (_unread, pipe) = std::io::pipe().unwrap();
+    // With their tags these lines are more than the pipe holds.
+    let script = "yes | head -n 20000 >&2; note ready; idle";
+    let job = Launcher::start_into(&mut scene.launcher("--shutdown-timeout 1", script), pipe);
+    scene.note("ready");
+    job.signal(SIGTERM);
+    assert_eq!(job.finish().code, Some(143));
+}
+
+#[test]
+fn a_process_out_of_reach_that_holds_a_ranks_output_holds_up_nothing() {
+    let scene = Scene::new();
+    let job = scene.start("", "note rank $$; await go; printf last");
+    let output = format!("/proc/{}/fd/1", scene.pids("rank")[0]);
+    let _held = std::fs::File::options().write(true).open(output).unwrap();
+    scene.touch("go");
+    assert_eq!(job.finish().lines(), ["[0] last"]);
+}
+
+#[test]
 fn a_second_interrupt_kills_at_once() {
     let scene = Scene::new();
     let job = scene.start(

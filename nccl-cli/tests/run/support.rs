@@ -1,4 +1,5 @@
 use std::fs::{self, File};
+use std::io::PipeWriter;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -139,6 +140,17 @@ impl Launcher {
                 .unwrap(),
             logs,
         }
+    }
+
+    /// Both streams go to `pipe`, and the outcome has neither.
+    pub fn start_into(command: &mut Command, pipe: PipeWriter) -> Self {
+        let logs = tempfile::tempdir().unwrap();
+        for name in ["out", "err"] {
+            File::create(logs.path().join(name)).unwrap();
+        }
+        command.stdout(pipe.try_clone().unwrap()).stderr(pipe);
+        let child = command.spawn().unwrap();
+        Self { child, logs }
     }
 
     pub fn pid(&self) -> Pid {
