@@ -1,10 +1,12 @@
 //! A communicator's life: making it, watching it, failing it and freeing it. Its ops are in `op`.
 
 mod core;
-mod create;
+mod derive;
 mod flight;
 mod gate;
+mod init;
 mod lane;
+mod newborn;
 mod recorder;
 mod supervisor;
 mod teardown;
@@ -16,7 +18,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, thread};
 
 pub(crate) use self::core::{Core, Turn};
-use create::Derivation;
+use derive::Derivation;
 pub use flight::{FlightRecord, OpRecord};
 pub(crate) use lane::{Lane, Pending};
 pub(crate) use supervisor::Guarded;
@@ -60,7 +62,7 @@ impl Communicator {
         size: usize,
         config: &Config,
     ) -> Result<Self> {
-        create::init(&[(device, rank)], *id, size, config).map(|mut comms| comms.remove(0))
+        init::init(&[(device, rank)], *id, size, config).map(|mut comms| comms.remove(0))
     }
 
     /// Makes all ranks in this process: rank `i` is on `devices[i]`. One thread can drive them, if
@@ -81,7 +83,7 @@ impl Communicator {
         })?;
         config.to_raw(first.runtime().nccl_version())?;
         let ranks: Vec<_> = devices.iter().zip(0..).collect();
-        create::init(&ranks, first.runtime().unique_id()?, devices.len(), config)
+        init::init(&ranks, first.runtime().unique_id()?, devices.len(), config)
     }
 
     /// This rank's number, from 0.
@@ -118,7 +120,7 @@ impl Communicator {
         let too_large =
             |_| self.refuse("split", format!("the color must be at most {}", c_int::MAX));
         let color = color.map(c_int::try_from).transpose().map_err(too_large)?;
-        create::derive(self, Derivation::Split { color, key }, config)
+        derive::derive(self, Derivation::Split { color, key }, config)
     }
 
     /// Makes a communicator without the ranks in `exclude`; the others keep their order.
@@ -159,7 +161,7 @@ impl Communicator {
             return Err(self.refuse("shrink", flaw));
         }
         let excluded = sorted.into_iter().map(|rank| rank as c_int).collect();
-        let child = create::derive(self, Derivation::Shrink { excluded }, config)?;
+        let child = derive::derive(self, Derivation::Shrink { excluded }, config)?;
         child.ok_or_else(|| Error::new(ErrorKind::Nccl, "shrink gave no communicator"))
     }
 
