@@ -48,16 +48,41 @@ fn hydra_works_on_one_node_and_across_nodes() {
 
 #[test]
 #[ignore = "needs root and the launchers of .ci/install-launchers"]
-fn a_rank_that_stays_away_from_the_launchers_exchange_is_a_timeout() {
-    let script = r#"export NCCL_RS_JOB_TIMEOUT=1
-        rank='[ "${PMI_RANK:-$PMIX_RANK}" = 1 ] && exec sleep 600; exec job_allreduce'
-        code_of hydra -n 2 sh -c "$rank"
-        code_of open_mpi --host gpu08,gpu09 -n 2 sh -c "$rank""#;
-    let printed = run(script);
-    printed.assert_jobs(&[]);
-    assert_eq!(printed.count("ended with 0"), 0);
-    assert_eq!(printed.count("PMI barrier in 1s"), 1);
-    assert_eq!(printed.count("PMIx fence in 1s"), 1);
+fn a_rank_that_never_arrives_is_named_under_hydra_and_libpmix() {
+    for (launcher, words) in [
+        ("hydra -hosts gpu08:2,gpu09:2", "of 4 did not reach"),
+        ("open_mpi --host gpu08:2,gpu09:2", "never arrived"),
+    ] {
+        for absent in [0, 3] {
+            let printed = run(&format!(
+                r#"export NCCL_RS_JOB_TIMEOUT=5
+                code_of {launcher} -n 4 sh -c \
+                    '[ "${{PMI_RANK:-$PMIX_RANK}}" = {absent} ] && exec sleep 600; exec job_allreduce'"#
+            ));
+            printed.assert_jobs(&[]);
+            assert_eq!(printed.count("ended with 0"), 0);
+            let named = |line: &str| {
+                let errors = [
+                    format!("rank {absent} of 4"),
+                    format!("rank {absent} announced"),
+                ];
+                line.contains(words) && errors.iter().any(|error| line.contains(error))
+            };
+            assert!(printed.err.lines().any(named));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs root and the launchers of .ci/install-launchers"]
+fn libpmix_waits_for_ranks_that_start_late() {
+    for late in [0, 2] {
+        run(&format!(
+            "open_mpi --host gpu08:2,gpu09:1 -n 3 sh -c \
+                '[ $PMIX_RANK != {late} ] || sleep 5; exec job_allreduce'"
+        ))
+        .assert_jobs(&[3]);
+    }
 }
 
 #[test]

@@ -13,6 +13,7 @@ use super::{endpoint, invalid, slurm};
 pub(super) const MAX_SIZE: usize = 1 << 20;
 /// PyTorch's default.
 const DEFAULT_PORT: u16 = 29500;
+pub(super) const HYDRA_NAME: &str = "Hydra";
 
 /// The names of one launcher's variables.
 pub(super) struct Names {
@@ -137,7 +138,7 @@ fn seat(env: &Env, overrides: &Overrides) -> Result<Seat> {
         })
     } else if env.has(HYDRA.rank) && !slurm_pmi {
         let launcher = if env.has(HYDRA.local_rank) {
-            "Hydra"
+            HYDRA_NAME
         } else {
             "PMI"
         };

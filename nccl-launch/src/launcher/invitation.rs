@@ -17,6 +17,12 @@ const VERSION: &str = "1";
 /// In place of the address, so that the others need not wait for their deadline.
 const FAILED: &str = "failed";
 
+/// What keeps an invitation where the others can read it.
+pub(crate) enum Notice {
+    Folder { _file: folder::Notice },
+    Pmix { _session: Box<pmix::Session> },
+}
+
 pub(super) fn meet(
     placement: &Placement,
     channel: &Channel,
@@ -27,8 +33,8 @@ pub(super) fn meet(
     if placement.rank != 0 {
         let text = match channel {
             Channel::Folder(parent) => folder::read(parent, placement, limit)?,
-            Channel::Pmi(fd) => pmi::broadcast(*fd, None, limit)?,
-            Channel::Pmix(library) => pmix::broadcast(library, None, limit)?,
+            Channel::Pmi(fd) => pmi::broadcast(*fd, placement, None, limit)?,
+            Channel::Pmix(library) => pmix::read(library, limit)?,
         };
         return accept(&text, options);
     }
@@ -47,12 +53,16 @@ fn send(
     channel: &Channel,
     text: &str,
     limit: Duration,
-) -> Result<Option<folder::Notice>> {
-    match channel {
-        Channel::Folder(parent) => folder::post(parent, placement, text).map(Some),
-        Channel::Pmi(fd) => pmi::broadcast(*fd, Some(text), limit).map(|_| None),
-        Channel::Pmix(library) => pmix::broadcast(library, Some(text), limit).map(|_| None),
-    }
+) -> Result<Option<Notice>> {
+    Ok(match channel {
+        Channel::Folder(parent) => Some(Notice::Folder {
+            _file: folder::post(parent, placement, text)?,
+        }),
+        Channel::Pmi(fd) => pmi::broadcast(*fd, placement, Some(text), limit).map(|_| None)?,
+        Channel::Pmix(library) => Some(Notice::Pmix {
+            _session: pmix::post(library, text, limit)?.into(),
+        }),
+    })
 }
 
 fn host(scope: &Scope, options: &StoreOptions) -> Result<(Meeting, String)> {

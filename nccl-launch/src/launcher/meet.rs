@@ -18,7 +18,7 @@ pub(crate) struct Meeting {
     pub hosted_by_rank_0: bool,
     /// Tells the other ranks where the store is, so keep it until all have arrived.
     #[cfg(unix)]
-    pub notice: Option<super::folder::Notice>,
+    pub notice: Option<super::invitation::Notice>,
 }
 
 impl Meeting {
@@ -33,7 +33,8 @@ impl Meeting {
     }
 }
 
-/// Hosts the store or connects to it. Any exchange through PMI or PMIx is over when this returns.
+/// Hosts the store or connects to it. When this returns, the others need no further call of this
+/// rank's into PMI or PMIx.
 ///
 /// A store at a known port may be another job's. The job's handshake compares identities.
 pub(crate) fn meet(placement: &Placement, options: &StoreOptions) -> Result<Meeting> {

@@ -1,5 +1,6 @@
 //! PMI-1, as Hydra and `srun --mpi=pmi2` speak it: one line of `key=value` words each way.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{FromRawFd, OwnedFd};
@@ -9,31 +10,68 @@ use std::time::{Duration, Instant};
 
 use nccl::{Error, ErrorKind, Result};
 
+use super::discover::HYDRA_NAME;
 use super::invitation::KEY;
-use super::unavailable;
+use super::{Placement, unavailable};
 
 const MAX_LINE: usize = 4096;
+/// The time after the deadline for finding out who is missing.
+const ROLL_CALL: Duration = Duration::from_secs(5);
+const POLL: Duration = Duration::from_millis(100);
+/// The most missing ranks that an error names.
+const NAMED: usize = 8;
 
 /// Gives every rank the `text` of rank 0, the only one to pass it. All ranks must call this, once.
-pub(super) fn broadcast(fd: i32, text: Option<&str>, limit: Duration) -> Result<String> {
-    let exchange = || {
-        Connection {
+pub(super) fn broadcast(
+    fd: i32,
+    placement: &Placement,
+    text: Option<&str>,
+    limit: Duration,
+) -> Result<String> {
+    let mut missing = None;
+    let mut exchange = || {
+        let mut connection = Connection {
             socket: adopt(fd)?,
             start: Instant::now(),
             limit,
+            space: String::new(),
+        };
+        connection.greet(text)?;
+        // Only Hydra is known to keep names. Slurm does not even answer a request for one.
+        let signed = placement.launcher == HYDRA_NAME && connection.publish(placement.rank, "1")?;
+        let outcome = connection.receive();
+        if signed && outcome.as_ref().is_err_and(is_timeout) {
+            missing = connection.roll_call(placement.size).ok();
         }
-        .broadcast(text)
+        outcome
     };
-    exchange().map_err(|error| match error.kind() {
-        io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => Error::new(
-            ErrorKind::Timeout,
-            format!("not every rank reached the launcher's PMI barrier in {limit:?}"),
-        ),
-        _ => unavailable(format!(
+    exchange().map_err(|error| match missing {
+        _ if !is_timeout(&error) => unavailable(format!(
             "PMI_FD is \"{fd}\", but {error}; it serves one join by one process, \
              so set MASTER_ADDR if MPI or an earlier job has used it"
         )),
+        Some(ranks) => Error::new(
+            ErrorKind::Timeout,
+            format!(
+                "{ranks} of {} did not reach the launcher's PMI barrier in {limit:?}",
+                placement.size
+            ),
+        ),
+        None => Error::new(
+            ErrorKind::Timeout,
+            format!(
+                "not every rank reached the launcher's PMI barrier in {limit:?}; \
+                 with MASTER_ADDR set, the job names those that are missing"
+            ),
+        ),
     })
+}
+
+fn is_timeout(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut
+    )
 }
 
 /// A duplicate, as the number comes from a variable and the descriptor is not ours to close.
@@ -48,6 +86,13 @@ fn adopt(fd: i32) -> io::Result<UnixStream> {
     if !file.metadata()?.file_type().is_socket() {
         return Err(io::Error::other("that descriptor is not a socket"));
     }
+    // A wrapper may close the descriptor and pass the variable on, and then the number is reused.
+    // SAFETY: this touches no memory.
+    if unsafe { libc::fcntl(fd, libc::F_GETFD) } & libc::FD_CLOEXEC != 0 {
+        return Err(io::Error::other(
+            "that descriptor was not inherited from the launcher",
+        ));
+    }
     Ok(OwnedFd::from(file).into())
 }
 
@@ -55,26 +100,92 @@ struct Connection {
     socket: UnixStream,
     start: Instant,
     limit: Duration,
+    /// The launcher's name for the job's keys.
+    space: String,
 }
 
 impl Connection {
-    fn broadcast(&mut self, text: Option<&str>) -> io::Result<String> {
+    fn greet(&mut self, text: Option<&str>) -> io::Result<()> {
         self.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
-        let space = field(&self.ask("get_my_kvsname", "my_kvsname")?, "kvsname")?.to_owned();
+        self.space = field(&self.ask("get_my_kvsname", "my_kvsname")?, "kvsname")?.to_owned();
         if let Some(text) = text {
-            self.ask(
-                &format!("put kvsname={space} key={KEY} value={text}"),
-                "put_result",
-            )?;
+            let request = format!("put kvsname={} key={KEY} value={text}", self.space);
+            self.ask(&request, "put_result")?;
         }
+        Ok(())
+    }
+
+    fn receive(&mut self) -> io::Result<String> {
         self.ask("barrier_in", "barrier_out")?;
-        let reply = self.ask(&format!("get kvsname={space} key={KEY}"), "get_result")?;
+        let request = format!("get kvsname={} key={KEY}", self.space);
+        let reply = self.ask(&request, "get_result")?;
         // Hydra kills the job if a rank that said `init` exits without this.
         self.ask("finalize", "finalize_ack")?;
         Ok(field(&reply, "value")?.to_owned())
     }
 
+    /// Names the ranks that have not published their number. The first rank to ask looks for all.
+    fn roll_call(&mut self, size: usize) -> io::Result<String> {
+        (self.start, self.limit) = (Instant::now(), ROLL_CALL);
+        if self.publish("caller", "1")? {
+            let mut missing = Vec::new();
+            for rank in 0..size {
+                if self.look_up(rank)?.is_none() {
+                    missing.push(rank.to_string());
+                }
+            }
+            let named = missing[..missing.len().min(NAMED)].join(",");
+            self.publish("missing", &format!("{}:{named}", missing.len()))?;
+        }
+        let found = loop {
+            match self.look_up("missing")? {
+                Some(found) => break found,
+                None => std::thread::sleep(POLL),
+            }
+        };
+        let (count, named) = found.split_once(':').unwrap_or_default();
+        let named = named.escape_debug().to_string().replace(',', ", ");
+        match count.parse::<usize>() {
+            Ok(0) | Err(_) => Err(io::ErrorKind::NotFound.into()),
+            Ok(1) => Ok(format!("rank {named}")),
+            Ok(..=NAMED) => Ok(format!("ranks {named}")),
+            Ok(count) => Ok(format!("ranks {named} and {} more", count - NAMED)),
+        }
+    }
+
+    /// Unlike a key, a name is visible before the barrier. False if it is taken, or is refused.
+    fn publish(&mut self, name: impl Display, value: &str) -> io::Result<bool> {
+        let request = format!("publish_name service={}.{name} port={value}", self.space);
+        Ok(is_granted(&self.send(&request)?, "publish_result"))
+    }
+
+    fn look_up(&mut self, name: impl Display) -> io::Result<Option<String>> {
+        let line = self.send(&format!("lookup_name service={}.{name}", self.space))?;
+        if field(&line, "cmd")? != "lookup_result" {
+            // The barrier has ended after all.
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let value = field(&line, "port").ok();
+        Ok(value
+            .filter(|_| is_granted(&line, "lookup_result"))
+            .map(str::to_owned))
+    }
+
     fn ask(&mut self, request: &str, answer: &str) -> io::Result<String> {
+        let line = self.send(request)?;
+        if !is_granted(&line, answer) {
+            let command = request.split(' ').next().unwrap_or_default();
+            let why = field(&line, "msg")
+                .unwrap_or("no reason given")
+                .escape_debug();
+            return Err(io::Error::other(format!(
+                "the launcher refused {command} ({why})"
+            )));
+        }
+        Ok(line)
+    }
+
+    fn send(&mut self, request: &str) -> io::Result<String> {
         let closed = |_| io::Error::other("the launcher has closed it");
         self.socket
             .write_all(format!("cmd={request}\n").as_bytes())
@@ -99,17 +210,14 @@ impl Connection {
             }
         }
         let line = String::from_utf8_lossy(&line).into_owned();
-        if field(&line, "cmd")? != answer || field(&line, "rc").is_ok_and(|code| code != "0") {
-            let command = request.split(' ').next().unwrap_or_default();
-            let why = field(&line, "msg")
-                .unwrap_or("no reason given")
-                .escape_debug();
-            return Err(io::Error::other(format!(
-                "the launcher refused {command} ({why})"
-            )));
-        }
+        field(&line, "cmd")?;
         Ok(line)
     }
+}
+
+fn is_granted(line: &str, answer: &str) -> bool {
+    field(line, "cmd").is_ok_and(|command| command == answer)
+        && !field(line, "rc").is_ok_and(|code| code != "0")
 }
 
 fn field<'a>(line: &'a str, name: &str) -> io::Result<&'a str> {

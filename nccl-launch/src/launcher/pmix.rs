@@ -1,11 +1,14 @@
-//! The six calls of libpmix that pass a string from rank 0 to the others.
+//! The five calls of libpmix that pass a string from rank 0 to the others.
+//!
+//! There is no fence, which would wait for a rank that never comes and could not name it.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::path::Path;
 use std::ptr::{null, null_mut};
 use std::sync::mpsc;
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use nccl::{Error, ErrorKind, Result};
@@ -15,6 +18,9 @@ use super::{invalid, unavailable};
 
 const PMIX_GLOBAL: u8 = 3;
 const PMIX_STRING: u16 = 3;
+const PMIX_ERR_TIMEOUT: c_int = -24;
+const PMIX_ERR_NOT_FOUND: c_int = -46;
+const POLL: Duration = Duration::from_millis(100);
 
 /// `pmix_proc_t`
 #[repr(C)]
@@ -36,7 +42,6 @@ struct Api {
     init: unsafe extern "C" fn(*mut Process, *const c_void, usize) -> c_int,
     put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int,
     commit: unsafe extern "C" fn() -> c_int,
-    fence: unsafe extern "C" fn(*const Process, usize, *const c_void, usize) -> c_int,
     get: unsafe extern "C" fn(
         *const Process,
         *const c_char,
@@ -47,24 +52,61 @@ struct Api {
     finalize: unsafe extern "C" fn(*const c_void, usize) -> c_int,
 }
 
-/// Gives every rank the `text` of rank 0, the only one to pass it. All ranks must call this.
-pub(super) fn broadcast(library: &Path, text: Option<&str>, limit: Duration) -> Result<String> {
+/// This process's use of the library. Dropping it ends that.
+pub(crate) struct Session {
+    api: Api,
+    rank_0: Process,
+    /// A forked child must not end it.
+    process: u32,
+}
+
+/// Publishes rank 0's `text`. Other nodes fetch it on demand, so keep the session until all have.
+pub(super) fn post(library: &Path, text: &str, limit: Duration) -> Result<Session> {
+    let text = CString::new(text).map_err(invalid)?;
+    within(library, limit, |session| {
+        session.put(text).map(|()| session)
+    })?
+    .ok_or_else(|| timeout(format!("the launcher's PMIx did not answer in {limit:?}")))
+}
+
+/// Waits for the text of rank 0.
+pub(super) fn read(library: &Path, limit: Duration) -> Result<String> {
+    let start = Instant::now();
+    let fetch = move |session: Session| loop {
+        let text = session.get()?;
+        if text.is_some() || start.elapsed() >= limit {
+            return Ok(text);
+        }
+        thread::sleep(POLL);
+    };
+    within(library, limit, fetch)?.flatten().ok_or_else(|| {
+        timeout(format!(
+            "rank 0 announced nothing through PMIx in {limit:?}"
+        ))
+    })
+}
+
+/// A call into libpmix cannot be interrupted, so its thread is abandoned at the deadline.
+fn within<T: Send + 'static>(
+    library: &Path,
+    limit: Duration,
+    work: impl FnOnce(Session) -> Result<T> + Send + 'static,
+) -> Result<Option<T>> {
     let api = Api::load(library).map_err(|error| {
         let why =
             std::error::Error::source(&error).map_or(error.to_string(), |why| why.to_string());
         no_way(format!("libpmix cannot be loaded ({why})"))
     })?;
-    let text = text.map(CString::new).transpose().map_err(invalid)?;
-    // A fence cannot be interrupted, so its thread is abandoned at the deadline.
     let (done, outcome) = mpsc::channel();
-    std::thread::Builder::new()
+    thread::Builder::new()
         .name("nccl-pmix".into())
-        .spawn(move || done.send(api.broadcast(text)))
+        .spawn(move || drop(done.send(Session::start(api).and_then(work))))
         .map_err(|error| unavailable(format!("cannot start a thread for PMIx: {error}")))?;
-    outcome.recv_timeout(limit).unwrap_or_else(|_| {
-        let message = format!("not every rank reached the launcher's PMIx fence in {limit:?}");
-        Err(Error::new(ErrorKind::Timeout, message))
-    })
+    outcome.recv_timeout(limit).ok().transpose()
+}
+
+fn timeout(message: String) -> Error {
+    Error::new(ErrorKind::Timeout, message)
 }
 
 fn no_way(why: String) -> Error {
@@ -91,59 +133,52 @@ impl Api {
                 init: *library.get(c"PMIx_Init")?,
                 put: *library.get(c"PMIx_Put")?,
                 commit: *library.get(c"PMIx_Commit")?,
-                fence: *library.get(c"PMIx_Fence")?,
                 get: *library.get(c"PMIx_Get")?,
                 finalize: *library.get(c"PMIx_Finalize")?,
             })
         }
     }
+}
 
-    fn broadcast(&self, text: Option<CString>) -> Result<String> {
+impl Session {
+    fn start(api: Api) -> Result<Self> {
         let mut own = Process {
             namespace: [0; 256],
             rank: 0,
         };
         // SAFETY: `own` is writable, and the array is empty.
-        check("PMIx_Init", unsafe { (self.init)(&mut own, null(), 0) })?;
-        let text = self.exchange(Process { rank: 0, ..own }, text);
-        // SAFETY: this balances the init above; the library counts them.
-        let finished = check("PMIx_Finalize", unsafe { (self.finalize)(null(), 0) });
-        text.and_then(|text| finished.map(|()| text))
+        check("PMIx_Init", unsafe { (api.init)(&mut own, null(), 0) })?;
+        Ok(Self {
+            api,
+            rank_0: Process { rank: 0, ..own },
+            process: std::process::id(),
+        })
     }
 
-    fn exchange(&self, rank_0: Process, text: Option<CString>) -> Result<String> {
+    fn put(&self, text: CString) -> Result<()> {
         let key = CString::new(KEY).map_err(invalid)?;
-        if let Some(text) = text {
-            let mut value = Value {
-                kind: PMIX_STRING,
-                string: text.as_ptr().cast_mut(),
-                rest: [0; 7],
-            };
-            // SAFETY: the library is initialised, and copies the key and the string.
-            check("PMIx_Put", unsafe {
-                (self.put)(PMIX_GLOBAL, key.as_ptr(), &mut value)
-            })?;
-        }
+        let mut value = Value {
+            kind: PMIX_STRING,
+            string: text.as_ptr().cast_mut(),
+            rest: [0; 7],
+        };
+        // SAFETY: the library is initialised, and copies the key and the string.
+        check("PMIx_Put", unsafe {
+            (self.api.put)(PMIX_GLOBAL, key.as_ptr(), &mut value)
+        })?;
         // SAFETY: the library is initialised.
-        check("PMIx_Commit", unsafe { (self.commit)() })?;
-        self.fence()?;
-        let text = self.get(&rank_0, &key)?;
-        // The value is fetched from rank 0's node on demand, so that must not leave early.
-        self.fence()?;
-        Ok(text)
+        check("PMIx_Commit", unsafe { (self.api.commit)() })
     }
 
-    fn fence(&self) -> Result<()> {
-        // SAFETY: the library is initialised. No processes means all those of the job.
-        check("PMIx_Fence", unsafe { (self.fence)(null(), 0, null(), 0) })
-    }
-
-    fn get(&self, from: &Process, key: &CStr) -> Result<String> {
+    /// `None` if the library has stopped waiting for rank 0, as it does after a time of its own.
+    fn get(&self) -> Result<Option<String>> {
+        let key = CString::new(KEY).map_err(invalid)?;
         let mut value: *mut Value = null_mut();
         // SAFETY: the library is initialised, and the pointers are valid for the call.
-        check("PMIx_Get", unsafe {
-            (self.get)(from, key.as_ptr(), null(), 0, &mut value)
-        })?;
+        match unsafe { (self.api.get)(&self.rank_0, key.as_ptr(), null(), 0, &mut value) } {
+            PMIX_ERR_TIMEOUT | PMIX_ERR_NOT_FOUND => return Ok(None),
+            status => check("PMIx_Get", status)?,
+        }
         // SAFETY: success hands over a value from `malloc`, and a string's text is from there too.
         // Only the fields that every version has are read, and no reference to the whole is made.
         unsafe {
@@ -155,7 +190,16 @@ impl Api {
                 .into_owned();
             libc::free((*value).string.cast());
             libc::free(value.cast());
-            Ok(text)
+            Ok(Some(text))
+        }
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if self.process == std::process::id() {
+            // SAFETY: this balances the init; the library counts them.
+            unsafe { (self.api.finalize)(null(), 0) };
         }
     }
 }

@@ -1,6 +1,6 @@
 //! PMI-1 against a scripted launcher. The real ones are in the workspace's `tests/launchers`.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::thread;
@@ -19,10 +19,21 @@ fn join(fd: i32, words: &str, options: &StoreOptions) -> Result<Meeting> {
     )
 }
 
+/// The first stays open across `exec`, as one from a launcher has.
+fn inherited_pair() -> (UnixStream, UnixStream) {
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    // SAFETY: this touches no memory.
+    assert_eq!(
+        unsafe { libc::fcntl(ours.as_raw_fd(), libc::F_SETFD, 0) },
+        0
+    );
+    (ours, theirs)
+}
+
 /// Joins under a launcher that holds `value` and lets every rank through its barrier. Returns the
 /// commands that it was sent.
 fn join_under(value: &mut String, words: &str) -> (Result<Meeting>, String) {
-    let (ours, mut theirs) = UnixStream::pair().unwrap();
+    let (ours, mut theirs) = inherited_pair();
     let requests = BufReader::new(theirs.try_clone().unwrap());
     let launcher = move || {
         let answer = |line: std::io::Result<String>| {
@@ -35,6 +46,7 @@ fn join_under(value: &mut String, words: &str) -> (Result<Meeting>, String) {
                     *value = line.split_once(" value=").unwrap().1.into();
                     "put_result rc=0 msg=success".into()
                 }
+                "publish_name" => "publish_result rc=1 msg=no_names_here".into(),
                 "barrier_in" => "barrier_out".into(),
                 "get" => format!("get_result rc=0 msg=success value={value}"),
                 _ => "finalize_ack".into(),
@@ -56,9 +68,15 @@ fn join_under(value: &mut String, words: &str) -> (Result<Meeting>, String) {
 fn the_exchange_carries_a_secret_and_is_over_before_the_job_starts() {
     let mut value = String::new();
     let (host, commands) = join_under(&mut value, "PMI_RANK=0 MPI_LOCALNRANKS=2");
-    assert_eq!(commands, "init get_my_kvsname put barrier_in get finalize");
+    assert_eq!(
+        commands,
+        "init get_my_kvsname put publish_name barrier_in get finalize"
+    );
     let (guest, commands) = join_under(&mut value, "PMI_RANK=1 MPI_LOCALNRANKS=2");
-    assert_eq!(commands, "init get_my_kvsname barrier_in get finalize");
+    assert_eq!(
+        commands,
+        "init get_my_kvsname publish_name barrier_in get finalize"
+    );
     let host = host.unwrap();
     assert_same_store(&host, &guest.unwrap());
     assert_private(&host);
@@ -93,11 +111,11 @@ fn a_launcher_that_misbehaves_is_an_error() {
         ("hello\n", "has no cmd"),
         (&endless, "too long"),
     ] {
-        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        let (ours, mut theirs) = inherited_pair();
         theirs.write_all(answer.as_bytes()).unwrap();
         assert_fails(join(ours.as_raw_fd(), "PMI_RANK=1", &options()), message);
     }
-    let (ours, theirs) = UnixStream::pair().unwrap();
+    let (ours, theirs) = inherited_pair();
     let silent = assert_fails(
         join(ours.as_raw_fd(), "PMI_RANK=1", &brief()),
         "not every rank",
@@ -122,4 +140,15 @@ fn a_descriptor_that_is_no_socket_is_left_alone() {
         join(i32::MAX, "PMI_RANK=1", &options()),
         "PMI_FD is \"2147483647\"",
     );
+}
+
+#[test]
+fn a_socket_of_the_programs_own_is_not_written_to() {
+    let (own, mut peer) = UnixStream::pair().unwrap();
+    assert_fails(
+        join(own.as_raw_fd(), "PMI_RANK=1", &brief()),
+        "not inherited",
+    );
+    drop(own);
+    assert_eq!(peer.read(&mut [0]).unwrap(), 0);
 }
