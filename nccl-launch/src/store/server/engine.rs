@@ -41,7 +41,7 @@ impl Engine {
             Request::Validate(_) => {}
             Request::Ping(nonce) => out.put(&nonce.to_le_bytes()),
             Request::Get(key) => out.put_value(table.get(key)),
-            Request::MultiGet(keys) => keys.for_each(|key| out.put_value(table.get(key))),
+            Request::MultiGet(keys) => out.put_values(keys.map(|key| table.get(key))),
             Request::Check(mut keys) => out.put(&[if keys.all(|key| table.has(key)) {
                 READY
             } else {
@@ -159,7 +159,7 @@ impl Engine {
         let out = mail.outbox(client);
         out.put(&[READY]);
         if wait.fetch {
-            Blobs(&wait.keys).for_each(|key| out.put_value(self.table.get(key)));
+            out.put_values(Blobs(&wait.keys).map(|key| self.table.get(key)));
         }
     }
 }

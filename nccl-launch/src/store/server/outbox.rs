@@ -11,6 +11,8 @@ use super::table::Value;
 
 /// Values up to this size are copied, and larger ones shared.
 const MAX_COPIED: usize = 256;
+/// How many values of one reply are laid out at a time.
+const BATCH: usize = 256;
 
 /// Keeps a client that hangs up from raising SIGPIPE in a host process that does not ignore it.
 #[cfg(target_os = "linux")]
@@ -21,6 +23,9 @@ const NO_SIGNAL: i32 = 0;
 enum Chunk {
     Owned(Vec<u8>),
     Shared(Arc<Value>),
+    /// The rest of a long reply. Laid out, it could take thirty times the memory of its request,
+    /// and one write may wake thousands of such requests before any is charged for.
+    Later(VecDeque<Option<Arc<Value>>>),
 }
 
 impl Chunk {
@@ -28,15 +33,16 @@ impl Chunk {
         match self {
             Self::Owned(bytes) => bytes,
             Self::Shared(value) => &value.bytes,
+            Self::Later(_) => &[],
         }
     }
 
     fn cost(&self) -> usize {
         size_of::<Self>()
-            + if let Self::Owned(bytes) = self {
-                bytes.len()
-            } else {
-                0
+            + match self {
+                Self::Owned(bytes) => bytes.len(),
+                Self::Shared(_) => 0,
+                Self::Later(values) => values.capacity() * size_of::<Arc<Value>>(),
             }
     }
 }
@@ -97,10 +103,45 @@ impl Outbox {
         }
     }
 
+    /// Values as blobs, each as it is now.
+    pub fn put_values<'a>(&mut self, mut values: impl Iterator<Item = Option<&'a Arc<Value>>>) {
+        for value in values.by_ref().take(BATCH) {
+            self.put_value(value);
+        }
+        let mut rest: VecDeque<_> = values.map(Option::<&_>::cloned).collect();
+        if !rest.is_empty() {
+            rest.shrink_to_fit();
+            let bytes: usize = rest.iter().flatten().map(|value| value.bytes.len()).sum();
+            self.len += rest.len() * size_of::<u64>() + bytes;
+            self.push(Chunk::Later(rest));
+        }
+    }
+
+    /// Lays out the next values of a long reply, if their turn has come.
+    fn lay_out(&mut self) {
+        let Some(Chunk::Later(values)) = self.chunks.front_mut() else {
+            return;
+        };
+        let mut batch = Self::default();
+        for value in values.drain(..values.len().min(BATCH)) {
+            batch.put_value(value.as_ref());
+        }
+        if values.is_empty() {
+            self.cost -= self.chunks.pop_front().map_or(0, |chunk| chunk.cost());
+        }
+        self.cost += batch.cost;
+        for chunk in batch.chunks.into_iter().rev() {
+            self.chunks.push_front(chunk);
+        }
+    }
+
     /// Sends what one write takes.
     pub fn send(&mut self, socket: &TcpStream) -> io::Result<()> {
         let mut slices = [IoSlice::new(&[]); 64];
-        let count = slices.len().min(self.chunks.len());
+        self.lay_out();
+        let is_laid_out = |chunk: &Chunk| !matches!(chunk, Chunk::Later(_));
+        let first = self.chunks.iter().take(slices.len());
+        let count = first.take_while(|chunk| is_laid_out(chunk)).count();
         for (index, chunk) in self.chunks.iter().take(count).enumerate() {
             slices[index] = IoSlice::new(&chunk.bytes()[if index == 0 { self.sent } else { 0 }..]);
         }
@@ -111,7 +152,7 @@ impl Outbox {
         self.sent += written;
         while let Some(chunk) = self
             .chunks
-            .pop_front_if(|chunk| chunk.bytes().len() <= self.sent)
+            .pop_front_if(|chunk| is_laid_out(chunk) && chunk.bytes().len() <= self.sent)
         {
             self.sent -= chunk.bytes().len();
             self.cost -= chunk.cost();

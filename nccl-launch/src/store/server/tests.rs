@@ -208,3 +208,23 @@ fn an_unread_reply_costs_no_copy_until_it_alone_keeps_the_value() {
         [vec![5; 2 << 20], vec![6]].concat()
     );
 }
+
+#[test]
+fn a_long_reply_of_small_values_takes_no_more_memory_than_its_request() {
+    let server = serve(Limits {
+        in_transit: 4 << 20,
+        ..LIMITS
+    });
+    let store = connect(&server).unwrap();
+    // Empty, copied and shared values, 22 MB in all.
+    let values = [0, 1, 255, 256, 257, 256, 256].map(|len| vec![len as u8; len]);
+    for (key, value) in values.iter().enumerate() {
+        store.set(&key.to_string(), value).unwrap();
+    }
+    let keys: Vec<_> = (0..120_001).map(|at| (at % 7).to_string()).collect();
+    for count in [256, 257, 513, keys.len()] {
+        let found = store.multi_get(&keys[..count]).unwrap();
+        assert!(found.iter().eq(values.iter().cycle().take(count)));
+    }
+    assert_eq!(store.add("next", 1).unwrap(), 1);
+}
