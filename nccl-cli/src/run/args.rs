@@ -35,6 +35,10 @@ pub struct Args {
     #[arg(value_parser = |text: &str| number(text, 0, u16::MAX.into()).map(|port| port as u16))]
     pub master_port: Option<u16>,
 
+    /// A name for the job; a node with another is turned away
+    #[arg(long, alias = "rdzv_id", value_name = "NAME")]
+    pub rdzv_id: Option<String>,
+
     /// How many times to start all ranks again after a failure
     #[arg(long, alias = "max_restarts", value_name = "N", default_value = "0")]
     #[arg(value_parser = |text: &str| number(text, 0, 1_000_000))]

@@ -150,7 +150,11 @@ impl Node {
             ..
         } = self.args;
         let (store, endpoint) = (store.with_prefix(PREFIX), &self.endpoint);
-        let plan = format!("--nnodes {nnodes} --max-restarts {max_restarts}");
+        let mut plan = format!("--nnodes {nnodes} --max-restarts {max_restarts}");
+        match self.args.rdzv_id.as_deref().map(str::trim) {
+            None | Some("") => {}
+            Some(name) => plan += &format!(" --rdzv-id {name}"),
+        }
         if server.is_some() {
             store.set("id", format!("nccl-rs-{}", random()?).as_bytes())?;
             store.set("plan", plan.as_bytes())?;

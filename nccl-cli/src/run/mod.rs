@@ -19,6 +19,8 @@ mod orphans;
 #[cfg(unix)]
 mod output;
 #[cfg(unix)]
+mod program;
+#[cfg(unix)]
 mod ranks;
 
 pub use args::Args;

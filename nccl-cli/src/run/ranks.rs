@@ -15,7 +15,7 @@ use nix::unistd::Pid;
 use super::cluster::Round;
 use super::failure::{End, Exit};
 use super::output::{self, Source};
-use super::{Args, orphans};
+use super::{Args, orphans, program};
 
 /// How long the others have to notice a failure, say so and exit by themselves.
 const SETTLE: Duration = Duration::from_secs(2);
@@ -79,6 +79,7 @@ impl Ranks {
 
     /// Must run on the main thread, as a rank is killed when the thread that started it ends.
     pub fn start(&mut self, args: &Args, round: &Round, files: FileLimit) -> io::Result<()> {
+        program::check(&args.command[0])?;
         let (watch, presence) = io::pipe()?;
         let watch = Arc::new(watch);
         self.presence = Some(presence);

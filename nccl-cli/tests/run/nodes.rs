@@ -112,6 +112,19 @@ fn a_node_of_another_job_is_turned_away_and_does_no_harm() {
 }
 
 #[test]
+fn a_node_of_another_job_cannot_take_a_free_place() {
+    let cluster = Cluster::new("--nnodes 2");
+    let first = cluster.node(0, "--rdzv-id ours", "echo ours");
+    for options in ["--rdzv-id theirs", ""] {
+        let stranger = cluster.node(1, options, "echo theirs").finish();
+        stranger.assert_failure(1, &["14321", "--rdzv-id ours"]);
+    }
+    let second = cluster.node(1, "--rdzv_id=ours", "echo ours");
+    assert_eq!(first.finish().lines(), ["[0] ours"]);
+    assert_eq!(second.finish().lines(), ["[1] ours"]);
+}
+
+#[test]
 fn a_node_that_is_stopped_or_killed_ends_the_job() {
     for (victim, signal, code, words) in [
         (0, SIGTERM, 143, "received SIGTERM"),

@@ -105,6 +105,21 @@ fn a_program_that_cannot_start_is_not_retried() {
 }
 
 #[test]
+fn a_script_is_never_handed_to_a_shell_and_the_error_says_how_to_run_it() {
+    let scene = Scene::new();
+    let write = "echo 'echo ran' >bare; printf '#!/bin/sh\\necho ran' >whole; chmod +x bare whole";
+    assert!(scene.start("", write).finish().lines().is_empty());
+    let run = |program, path| {
+        let mut command = scene.command(NCCL_RS);
+        Launcher::start(command.env("PATH", path).args(["run", program])).finish()
+    };
+    run("./bare", "/bin").assert_failure(126, &["no #! line"]);
+    run("bare", "/bin:.").assert_failure(126, &["no #! line"]);
+    run("whole", "/bin").assert_failure(127, &["not on PATH", "./"]);
+    assert_eq!(run("./whole", "/bin").lines(), ["[0] ran"]);
+}
+
+#[test]
 fn two_jobs_at_once_have_their_own_ports_and_secrets() {
     let scene = Scene::new();
     let start = |options, name| {
