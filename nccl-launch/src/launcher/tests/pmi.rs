@@ -23,10 +23,8 @@ fn join(fd: i32, words: &str, options: &StoreOptions) -> Result<Meeting> {
 fn inherited_pair() -> (UnixStream, UnixStream) {
     let (ours, theirs) = UnixStream::pair().unwrap();
     // SAFETY: this touches no memory.
-    assert_eq!(
-        unsafe { libc::fcntl(ours.as_raw_fd(), libc::F_SETFD, 0) },
-        0
-    );
+    let status = unsafe { libc::fcntl(ours.as_raw_fd(), libc::F_SETFD, 0) };
+    assert_eq!(status, 0);
     (ours, theirs)
 }
 
