@@ -118,6 +118,11 @@ impl Config {
         self
     }
 
+    /// Removes the [`supervisor`](Self::supervisor), for a layer that wraps it in one of its own.
+    pub fn take_supervisor(&mut self) -> Option<Arc<dyn Supervisor>> {
+        self.supervisor.take().map(|supervisor| supervisor.0)
+    }
+
     /// The network module to use: `IB`, `Socket` or a plugin's name.
     #[doc(alias = "netName")]
     pub fn net_name(mut self, name: &str) -> Self {
