@@ -79,7 +79,8 @@ impl JobBuilder {
         heartbeat_timeout: Duration => choices.heartbeat_timeout;
         /// How long rank 0, if it hosts the store and finishes first, keeps it up for the ranks
         /// that are still running: 5 s by default, and at least 1 s. With `Duration::MAX` it stays
-        /// until all have left.
+        /// until all have left. It ends early for a rank whose `close` waits for rank 0, which happens
+        /// if rank 0 exits with a communicator open, or drops its `Job` before one.
         linger: Duration => choices.linger;
         /// Lets this rank have the same device as another. NCCL allows that from 2.30 on, with
         /// `NCCL_MULTI_RANK_GPU_ENABLE=1`, which also turns this on.

@@ -74,6 +74,19 @@ impl Crew {
         }
     }
 
+    /// Whether the last call that failed here may have succeeded on the other ranks.
+    pub fn is_in_doubt(&self) -> bool {
+        lock(&self.channel).in_doubt
+    }
+
+    /// Fails once a member is lost or a step has failed.
+    pub fn check(&self) -> Result<()> {
+        match self.session() {
+            Some(session) => session.check(&self.membership),
+            None => self.membership.check_steps(),
+        }
+    }
+
     /// This rank, as others should name it.
     pub fn name(&self) -> String {
         let launched = self.membership.members[self.membership.rank];
@@ -85,17 +98,17 @@ impl Crew {
 
     /// Ends this membership, so that no rank goes on waiting in it.
     pub fn fail_step(&self, cause: &Error) {
-        if let Some(session) = self
-            .session()
-            .filter(|session| session.check(&self.membership).is_ok())
-        {
-            // A refusal would leave a communicator looking usable.
-            let cause = if cause.is_fatal() {
-                cause.clone()
-            } else {
-                remote(cause)
-            };
-            let _ = self.membership.failed_step.set(cause.clone());
+        if self.check().is_err() {
+            return;
+        }
+        // A refusal would leave a communicator looking usable.
+        let cause = if cause.is_fatal() {
+            cause.clone()
+        } else {
+            remote(cause)
+        };
+        let _ = self.membership.failed_step.set(cause.clone());
+        if let Some(session) = self.session() {
             let news = News::StepFailed {
                 generation: self.membership.generation,
                 fault: cause.into(),
@@ -108,10 +121,10 @@ impl Crew {
 
     /// Fails the next round on every rank. Returns the reason that all get.
     pub fn veto(&self, reason: Error) -> Error {
+        let reason = self.check().err().unwrap_or(reason);
         let Some(session) = self.session() else {
             return reason;
         };
-        let reason = session.check(&self.membership).err().unwrap_or(reason);
         if session.is_forked() {
             return reason;
         }
@@ -152,6 +165,7 @@ impl Crew {
         decide: impl FnOnce(Vec<T>) -> Result<R>,
     ) -> Result<R> {
         let Some(session) = self.session() else {
+            self.check()?;
             return decide(vec![own?]);
         };
         if let Err(failure) = session.check(&self.membership) {

@@ -11,6 +11,7 @@ use super::membership::{Membership, Who};
 use super::news::{How, Loss, News};
 use super::record::Records;
 use super::session::Session;
+use super::supervisor::Watched;
 use super::{GRACE, lock, remote};
 use crate::store::Store;
 
@@ -39,17 +40,17 @@ impl Presence {
 impl Drop for Presence {
     fn drop(&mut self) {
         if thread::panicking() {
-            self.0.leave(Some(How::Panicked));
+            self.0.leave(Some(How::Panicked), None);
         }
-        self.0.release();
+        self.0.release(None);
     }
 }
 
 impl Session {
-    /// Gives up one share, and leaves with the last.
-    pub fn release(&self) {
+    /// Gives up one share, and leaves with the last. `closing` is the communicator that had it.
+    pub fn release(&self, closing: Option<Arc<Watched>>) {
         if self.users.fetch_sub(1, SeqCst) == 1 {
-            self.leave(thread::panicking().then_some(How::Panicked));
+            self.leave(thread::panicking().then_some(How::Panicked), closing);
         }
     }
 
@@ -65,13 +66,13 @@ impl Session {
         }))
     }
 
-    fn leave(&self, failure: Option<How>) {
+    fn leave(&self, failure: Option<How>, closing: Option<Arc<Watched>>) {
         if self.is_forked() || self.leaving.swap(true, SeqCst) {
             return;
         }
         let membership = lock(&self.membership).clone();
         let failed = self.check(&membership).is_err();
-        let comms = mem::take(&mut *lock(&self.comms));
+        let mut comms = mem::take(&mut *lock(&self.comms));
         comms.iter().for_each(|comm| self.sign_off(comm));
         match failure {
             // After a failure every rank ends badly, and that is no news.
@@ -86,7 +87,8 @@ impl Session {
         self.leave_ring();
         let server = lock(&self.server).take();
         if server.is_some() {
-            self.linger(&membership);
+            comms.extend(closing);
+            self.linger(&membership, &comms);
         }
         self.left.store(true, SeqCst);
     }
@@ -100,14 +102,16 @@ impl Session {
         store.add(GONE, 1).map(drop)
     }
 
-    /// Keeps the store up while others may still need it.
-    fn linger(&self, membership: &Membership) {
+    /// Keeps the store up while others may still need it. NCCL has not freed the `open`
+    /// communicators yet, so a rank that closes one waits for this one, and cannot be waited for.
+    fn linger(&self, membership: &Membership, open: &[Arc<Watched>]) {
         let (store, started) = (self.hasty_store(), Instant::now());
         while let Ok(gone) = store.add(GONE, 0) {
             let lost = self.known().losses().count();
+            let is_awaited = || open.iter().any(|comm| comm.is_closed_by_a_peer(&store));
             let limit = match self.check(membership) {
-                Ok(()) => self.settings.linger,
-                Err(_) => Duration::ZERO,
+                Ok(()) if !is_awaited() => self.settings.linger,
+                _ => Duration::ZERO,
             };
             let remaining = (self.launched.saturating_sub(lost) as i64).saturating_sub(gone);
             if remaining <= 0 || started.elapsed() >= limit.max(GRACE / 2) {
@@ -129,7 +133,7 @@ fn on_exit_with(status: i32) {
     let sessions = mem::take(&mut *lock(&SESSIONS));
     // This thread's thread-locals are gone by now. Sessions of one process may wait for each other.
     let start = |session: Arc<Session>| {
-        let leave = move || session.leave((status != 0).then_some(How::Exited(status)));
+        let leave = move || session.leave((status != 0).then_some(How::Exited(status)), None);
         thread::Builder::new().spawn(leave).ok()
     };
     let leaving: Vec<_> = sessions

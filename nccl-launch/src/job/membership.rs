@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use nccl::Error;
+use nccl::{Error, Result, Supervisor};
 use serde::{Deserialize, Serialize};
 
 use super::record::Text;
@@ -48,6 +48,11 @@ impl Membership {
         })
     }
 
+    /// Fails if this rank knows of a failed verdict.
+    pub fn check_steps(&self) -> Result<()> {
+        self.failed_step.get().cloned().map_or(Ok(()), Err)
+    }
+
     pub fn rank_of(&self, launched: usize) -> Option<usize> {
         self.members.binary_search(&launched).ok()
     }
@@ -65,5 +70,12 @@ impl Membership {
     /// A key that belongs to this membership alone.
     pub fn key(&self, name: &str) -> String {
         format!("{}/{name}", self.generation)
+    }
+}
+
+/// All that a job of one has to tell its communicators.
+impl Supervisor for Membership {
+    fn check(&self) -> Result<()> {
+        self.check_steps()
     }
 }

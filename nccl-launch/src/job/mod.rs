@@ -28,9 +28,9 @@ mod round;
 mod session;
 mod settings;
 mod supervisor;
+mod tandem;
 
 use std::fmt::{self, Display};
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
@@ -42,6 +42,7 @@ use crew::{Company, Crew};
 use join::Seat;
 use record::fresh_token;
 use supervisor::Warden;
+use tandem::supervise;
 
 use crate::launcher;
 use crate::store::{Store, StoreOptions};
@@ -131,9 +132,7 @@ impl Job {
     /// Fails if a rank is lost or a [`verdict`](Self::verdict) has failed, until the job
     /// [`recover`](Self::recover)s. It does not wait, so a long computation can ask now and then.
     pub fn check(&self) -> Result<()> {
-        self.crew
-            .session()
-            .map_or(Ok(()), |session| session.check(&self.crew.membership))
+        self.crew.check()
     }
 
     /// The job's store, with the job's timeout. Its keys are this run's alone: it shows none from
@@ -162,9 +161,11 @@ impl Job {
     /// Makes a communicator of all ranks, on this rank's device. All ranks must call it, and may do
     /// so more than once.
     ///
-    /// The job supervises it and those split from it, in place of any supervisor in `config`. Their
-    /// ops fail when a rank is lost, gives the communicator up, or closes it too early, and a
-    /// timeout says which ranks are behind or differ.
+    /// The job supervises it and those split from it. Their ops fail when a rank is lost, gives the
+    /// communicator up, or closes it too early, and a timeout says which ranks are behind or differ.
+    ///
+    /// A supervisor in `config` is asked after the job's, and explains a timeout only if the job
+    /// does not. One in the `Config` of a split or shrink replaces both, so leave it out there.
     ///
     /// # Errors
     ///
@@ -182,25 +183,24 @@ impl Job {
         let own = (rank == 0).then(fresh).transpose();
         let first = |all: Vec<_>| Ok(all.into_iter().flatten().next().unwrap_or_default());
         let (id, init_key): (Vec<u8>, u64) = crew.agree("communicator", own, first)?;
-        let init = |config| {
+        let init = |supervisor| {
             Communicator::init(
                 &self.device,
                 &UniqueId::try_from(&id[..])?,
                 rank,
                 size,
-                config,
+                &supervise(config, supervisor),
             )
         };
         let Some(session) = crew.session() else {
-            return init(config);
+            return init(crew.membership.clone());
         };
-        let config = config.clone().supervisor(Arc::new(Warden {
+        let warden = Arc::new(Warden {
             session: session.clone(),
             membership: crew.membership.clone(),
             init_key,
-            ready: AtomicBool::new(false),
-        }));
-        init(&config).inspect_err(|error| {
+        });
+        init(warden).inspect_err(|error| {
             let cause = remote(format!(
                 "{} could not make the communicator: {error}",
                 crew.name()

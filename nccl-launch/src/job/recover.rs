@@ -10,6 +10,7 @@ use std::time::Instant;
 
 use nccl::{Communicator, Config, Error, Result};
 
+use super::crew::Crew;
 use super::leave::left_key;
 use super::membership::Membership;
 use super::record::{Fault, Records};
@@ -30,13 +31,15 @@ impl Job {
     ///
     /// # Errors
     ///
-    /// `Remote` if the store went with rank 0, or if the others have given this rank up as frozen.
+    /// `Remote` if the store went with rank 0, if the others have given this rank up as frozen, or
+    /// if this rank could not reach the store to learn the last verdict.
     /// `Timeout` names ranks that are alive but did not call it. These are final: exit, and let the
     /// launcher restart the job. An error of the new communicator's init may be retried.
     #[track_caller]
     pub fn recover(&mut self, config: &Config) -> Result<Communicator> {
         loop {
             let (old, crew) = (self.crew.membership.clone(), &mut self.crew);
+            crew.fail_step(&remote(format!("{} began a recovery", crew.name())));
             let Some(session) = crew.session().cloned() else {
                 crew.adopt(Membership {
                     generation: old.generation + 1,
@@ -44,13 +47,12 @@ impl Job {
                 });
                 return self.communicator(config);
             };
-            crew.fail_step(&remote(format!("{} began a recovery", crew.name())));
             let next = Recovery {
                 session: &session,
                 old: &old,
                 started: Instant::now(),
             }
-            .run();
+            .run(crew);
             crew.adopt(next.map_err(|error| during(error, "the job cannot recover"))?);
             match self.communicator(config) {
                 Err(error)
@@ -81,11 +83,18 @@ struct Recovery<'a> {
 }
 
 impl Recovery<'_> {
-    fn run(&self) -> Result<Membership> {
+    fn run(&self, crew: &Crew) -> Result<Membership> {
         if self.session.is_forked() {
             self.session.check(self.old)?;
         }
         self.check_standing()?;
+        // It could be a step behind the others.
+        if crew.is_in_doubt() {
+            return Err(remote(
+                "this rank lost the store during a call that may have succeeded on the others, \
+                 so it must exit; if the store is gone, the launcher must restart the job",
+            ));
+        }
         let dropped = self.decide().map_err(|error| {
             let error = self.session.blame(self.old, error);
             self.check_standing()

@@ -26,6 +26,8 @@ pub(super) struct Channel {
     begun: u64,
     finished: u64,
     swept: u64,
+    /// This rank could not learn how its last round ended, so the others may have had a success.
+    pub in_doubt: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -60,6 +62,7 @@ impl Channel {
             begun: 0,
             finished: 0,
             swept: 0,
+            in_doubt: false,
         }
     }
 
@@ -113,14 +116,16 @@ impl Channel {
                 .claim(&self.key(round, "outcome"), &Outcome { finished, value })
                 .map(drop)
         };
-        arrive().map_err(|error| self.break_off(patience, error))
+        // `finish` then finds whichever outcome stands.
+        arrive().or_else(|error| self.break_off::<R>(patience, round, error).map(drop))
     }
 
     /// Waits for the outcome of the oldest round that has begun.
     pub fn finish<R: Record>(&mut self, patience: &Patience<'_>) -> Result<R> {
         let outcome = self
             .await_outcome(patience)
-            .map_err(|error| self.break_off(patience, error))?;
+            .or_else(|error| self.break_off(patience, self.finished, error))?;
+        self.in_doubt = false;
         self.finished += 1;
         // Keys that stay do no harm, and the next round meets the same error.
         let _ = self.sweep(&patience.session.store, outcome.finished.min(self.finished));
@@ -138,9 +143,21 @@ impl Channel {
             .map_or(reason, Error::from)
     }
 
-    fn break_off(&mut self, patience: &Patience<'_>, error: Error) -> Error {
-        self.finished = self.begun;
-        patience.session.blame(patience.membership, error)
+    /// After an error of the store. It may be only one connection's, and this rank's part may have
+    /// counted, so the round is failed for all unless it has succeeded already.
+    fn break_off<R: Record>(
+        &mut self,
+        patience: &Patience<'_>,
+        round: u64,
+        error: Error,
+    ) -> Result<Outcome<R>> {
+        let session = patience.session;
+        let reason = session.blame(patience.membership, error);
+        self.claim_failure(&session.hasty_store(), round, reason.clone())
+            .map_err(|_| {
+                (self.finished, self.in_doubt) = (self.begun, true);
+                reason
+            })
     }
 
     fn await_outcome<R: Record>(&self, patience: &Patience<'_>) -> Result<Outcome<R>> {
@@ -198,6 +215,15 @@ impl Channel {
         } else {
             session.hasty_store()
         };
+        self.claim_failure(&store, round, reason)
+    }
+
+    fn claim_failure<R: Record>(
+        &self,
+        store: &Store,
+        round: u64,
+        reason: Error,
+    ) -> Result<Outcome<R>> {
         let failure = Outcome {
             finished: 0,
             value: Err(reason.into()),

@@ -106,9 +106,7 @@ impl Session {
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
         let failure = self.known().failure(membership);
-        failure
-            .or_else(|| membership.failed_step.get().cloned())
-            .map_or(Ok(()), Err)
+        failure.map_or_else(|| membership.check_steps(), Err)
     }
 
     /// Whether the others have given this rank up, after which nobody listens to it.

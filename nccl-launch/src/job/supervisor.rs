@@ -1,7 +1,7 @@
 //! The job's side of a communicator: it reports lost ranks, explains timeouts, and tells the other
 //! ranks when this one gives up.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -25,9 +25,8 @@ const EXPLAIN_LIMIT: Duration = Duration::from_millis(680);
 pub(super) struct Warden {
     pub session: Arc<Session>,
     pub membership: Arc<Membership>,
-    /// Stands for the communicator in the news while it is being made.
+    /// Stands for the communicator in the news of a failed init, which can end well on other ranks.
     pub init_key: u64,
-    pub ready: AtomicBool,
 }
 
 /// An open communicator.
@@ -52,14 +51,12 @@ impl Watched {
 impl Supervisor for Warden {
     fn check(&self) -> Result<()> {
         self.session.check(&self.membership)?;
-        let init =
-            (!self.ready.load(SeqCst)).then(|| self.session.known().comm_failure(self.init_key));
-        init.flatten().map_or(Ok(()), Err)
+        let init = self.session.known().comm_failure(self.init_key);
+        init.map_or(Ok(()), Err)
     }
 
     fn attach(&self, observer: Observer) {
         let membership = self.membership.clone();
-        self.ready.store(true, SeqCst);
         self.session.users.fetch_add(1, SeqCst);
         let comm = Watched {
             observer,
@@ -80,7 +77,7 @@ impl Supervisor for Warden {
                 self.session.tell_launcher(&self.session.me);
             }
             self.session.sign_off(&comm);
-            self.session.release();
+            self.session.release(Some(comm));
         }
     }
 

@@ -66,7 +66,6 @@ fn a_job_of_one_opens_no_socket_until_asked_for_its_store() {
         };
         let (mut job, _comm) = connect(&Config::default())?;
         assert_eq!(job.all_gather(b"only")?, [b"only"]);
-        assert!(job.verdict(Err::<(), _>("no")).is_err());
         assert_eq!(sum(&job.recover(&Config::default())?, 5)?, 5);
         assert_eq!((sockets(), job.generation()), (0, 1));
         job.store()?.set("key", b"value")?;
@@ -198,14 +197,17 @@ fn two_processes_with_one_rank_fail_the_join_and_are_both_named() {
 #[test]
 fn ranks_that_disagree_on_the_size_are_named() {
     as_rank(join_and_sum);
-    let mut launch = Launch::new(2, Venue::Agent);
-    launch.start(0, &[]);
-    launch.start(1, &[("WORLD_SIZE", "3")]);
     let (theirs, ours) = (
-        format!("rank 1 on host {} says 3", host()),
-        format!("rank 0 on host {} says 2", host()),
+        format!("rank 2 on host {} says 4", host()),
+        format!("rank 0 on host {} says 3", host()),
     );
-    launch.expect(0..2, &["InvalidArgument", &theirs, &ours]);
+    for venue in [Venue::Rank0, Venue::Agent] {
+        let mut launch = Launch::new(3, venue);
+        (0..2).for_each(|rank| launch.start(rank, &[]));
+        await_keys(&launch, &["contact/1"]);
+        launch.start(2, &[("WORLD_SIZE", "4")]);
+        launch.expect(0..3, &["InvalidArgument", &theirs, &ours]);
+    }
 }
 
 #[test]

@@ -170,3 +170,30 @@ fn a_forked_child_that_drops_the_job_and_exits_does_not_speak_for_its_parent() {
     });
     Launch::new(2, Venue::Rank0).start_all().expect_ok(0..2);
 }
+
+/// NCCL's destroy waits until rank 0 has destroyed or exited, and rank 0 lingers for the others.
+fn close_beside_a_lingering_rank_0(finish: fn(Job, Communicator) -> Result<()>) {
+    as_rank(|| {
+        let job = Job::builder().linger(Duration::MAX).join()?;
+        let comm = job.communicator(&Config::default())?;
+        sum(&comm, 1)?;
+        match job.rank() {
+            0 => finish(job, comm),
+            _ => comm.close(),
+        }
+    });
+    Launch::new(2, Venue::Rank0).start_all().expect_ok([1]);
+}
+
+#[test]
+fn a_rank_0_that_drops_its_job_first_does_not_fail_a_peers_close() {
+    close_beside_a_lingering_rank_0(|job, comm| {
+        drop(job);
+        comm.close()
+    });
+}
+
+#[test]
+fn a_rank_0_that_exits_without_closing_does_not_fail_a_peers_close() {
+    close_beside_a_lingering_rank_0(|_job, _comm| process::exit(0));
+}

@@ -3,6 +3,7 @@
 //! A test begins with [`as_rank`], and then starts itself again once per rank.
 #![cfg(target_os = "linux")]
 
+mod breaks;
 mod collectives;
 mod deaths;
 mod devices;
@@ -12,6 +13,7 @@ mod launch;
 mod leaving;
 mod pytorch;
 mod recovery;
+mod supervisors;
 
 use std::time::Duration;
 

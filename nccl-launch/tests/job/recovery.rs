@@ -145,6 +145,21 @@ fn one_ranks_error_fails_the_step_on_all_and_recovery_keeps_them_all() {
 }
 
 #[test]
+fn a_failed_verdict_stops_a_job_of_one_as_it_does_any_other() {
+    as_rank(|| {
+        let (mut job, comm) = connect(&Config::default())?;
+        assert!(job.verdict(Err::<(), _>("no room")).is_err());
+        for later in [job.check(), job.barrier(), comm.check()] {
+            assert_has(&later.unwrap_err().to_string(), &["no room"]);
+        }
+        let comm = job.recover(&Config::default())?;
+        report(&job, &comm)
+    });
+    let mut launch = Launch::new(1, Venue::Rank0).start_all();
+    launch.expect([0], &["generation 1: [0]"]);
+}
+
+#[test]
 fn an_abort_on_one_rank_releases_the_others_time_after_time() {
     as_rank(|| {
         let (mut job, mut comm) = connect(&Config::default())?;
