@@ -46,6 +46,12 @@ impl Session {
         if self.store_host.as_ref() == Some(&self.me) {
             store.put(&comm.key(HOST), &(rank, progress))?;
         }
+        // At exit, another thread may hold the lock while it waits for a comparison.
+        if let Ok(channels) = comm.channels.try_lock() {
+            channels
+                .values()
+                .try_for_each(|channel| channel.close(store))?;
+        }
         if store.add(&comm.key(COUNT), 1)? != size as i64 {
             return Ok(());
         }

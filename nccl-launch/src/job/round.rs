@@ -15,6 +15,9 @@ use super::session::Session;
 use super::{GLANCE, GRACE, ranks, timeout};
 use crate::store::Store;
 
+/// The keys of a round that are no one rank's.
+const SHARED_KEYS: [&str; 3] = ["count", "outcome", "late"];
+
 /// The rounds of one set of ranks, which all go through them in the same order.
 pub(super) struct Channel {
     prefix: String,
@@ -231,12 +234,26 @@ impl Channel {
         store.claim(&self.key(round, "outcome"), &failure)
     }
 
+    /// Ends this rank's use of the channel. The last to do so deletes what is left of its keys.
+    pub fn close(&self, store: &Store) -> Result<()> {
+        let closed = format!("{}/closed", self.prefix);
+        if store.add(&closed, 1)? != self.size as i64 {
+            return Ok(());
+        }
+        let of_round = |round| {
+            let shared = SHARED_KEYS.map(|name| self.key(round, name));
+            self.part_keys(round).into_iter().chain(shared)
+        };
+        let mut keys = (self.swept..self.begun).flat_map(of_round).chain([closed]);
+        keys.try_for_each(|key| store.delete(&key).map(drop))
+    }
+
     /// Deletes the keys of the rounds before `end`.
     fn sweep(&mut self, store: &Store, end: u64) -> Result<()> {
         while self.swept < end {
             store.delete(&self.key(self.swept, self.rank))?;
             if self.rank == 0 {
-                for name in ["count", "outcome", "late"] {
+                for name in SHARED_KEYS {
                     store.delete(&self.key(self.swept, name))?;
                 }
             }

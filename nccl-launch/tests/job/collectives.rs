@@ -42,6 +42,35 @@ fn bytes_arrive_from_every_root_and_keys_do_not_pile_up() {
 }
 
 #[test]
+fn communicators_whose_ops_were_compared_leave_no_keys() {
+    as_rank(|| {
+        let job = Job::builder().compare_ops(true).join()?;
+        let stream = Stream::new(job.device())?;
+        let own = DeviceBuffer::<u8>::zeros(&stream, 1)?;
+        let mut other = DeviceBuffer::<u8>::zeros(&stream, 1)?;
+        let (next, previous) = ((job.rank() + 1) % 3, (job.rank() + 2) % 3);
+        for _ in 0..2 {
+            let comm = job.communicator(&Config::default())?;
+            for _ in 0..3 {
+                nccl::group([comm.send(&own, next), comm.recv(&mut other, previous)])?;
+                sum(&comm, 1)?;
+            }
+            comm.close()?;
+            job.barrier()?;
+            say("paused");
+            await_cue();
+        }
+        Ok(())
+    });
+    let mut launch = Launch::new(3, Venue::Agent).start_all();
+    launch.expect(0..3, &["paused"]);
+    let keys = launch.key_count();
+    launch.cue(0..3);
+    launch.expect(0..3, &["paused"]);
+    assert_eq!(launch.key_count(), keys);
+}
+
+#[test]
 fn nobody_passes_a_barrier_before_all_have_come() {
     as_rank(|| {
         let job = Job::from_env()?;
