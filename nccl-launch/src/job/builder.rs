@@ -176,9 +176,10 @@ fn connect(
         &StoreOptions::default().timeout(settings.timeout),
     );
     let mut meeting = meeting.map_err(|error| match error.kind() {
-        ErrorKind::Timeout if placement.rank != 0 => {
-            during(error, "rank 0, or the store, never arrived")
-        }
+        ErrorKind::Timeout if placement.rank != 0 => during(
+            error,
+            "rank 0, or the store, never arrived or has already ended",
+        ),
         _ => error,
     })?;
     let ip = meeting.store.local_ip();

@@ -22,6 +22,8 @@ use crate::store::Store;
 
 const ROOT: &str = "nccl-rs/1/job/";
 const COMPLAINT: &str = "complaint";
+/// Why a rank of another job was turned away. It may have been meant for this one.
+const STRAY: &str = "stray";
 const ANSWER: &str = "answer";
 
 /// How to reach a rank.
@@ -153,10 +155,12 @@ impl Joiner<'_> {
                 Some(Complaint::Deadline(waited)) => {
                     let missing = store.missing(&keys)?;
                     if !missing.is_empty() {
+                        let stray = store.peek::<Fault>(STRAY).ok().flatten();
                         return Err(timeout(format!(
-                            "{} of {} never arrived: the others waited {waited:?}",
+                            "{} of {} never arrived: the others waited {waited:?}{}",
                             ranks::name(&missing),
-                            call.size
+                            call.size,
+                            stray.map(|why| format!(" ({why})")).unwrap_or_default()
                         )));
                     }
                 }
@@ -225,12 +229,14 @@ impl Joiner<'_> {
         let store = of_run(&self.meeting.store, call.run);
         let rank = self.placement.rank;
         if call.identity != Text::of(&self.placement.identity) {
-            // That job is not to be disturbed.
-            return Err(invalid(format!(
+            let refusal = invalid(format!(
                 "rank {rank} of the job {:?} reached the store of the job {:?}; give each its own port",
                 self.placement.identity,
                 call.identity.to_string()
-            )));
+            ));
+            // No complaint, as that job is not to be disturbed.
+            let _ = store.put(STRAY, &Fault::from(refusal.clone()));
+            return Err(refusal);
         }
         let answered = store.try_get(ANSWER)?.is_some();
         let mut obstacle = self.disagreement(&call);

@@ -211,6 +211,18 @@ fn ranks_that_disagree_on_the_size_are_named() {
 }
 
 #[test]
+fn a_rank_that_was_turned_away_for_its_job_id_is_not_only_reported_missing() {
+    as_rank(join_and_sum);
+    let mut launch = Launch::new(3, Venue::Rank0).with("TORCHELASTIC_RUN_ID", "a");
+    launch.start(0, &[]);
+    launch.start(2, &[("TORCHELASTIC_RUN_ID", "b")]);
+    let refusal = r#"rank 2 of the job "b" reached the store of the job "a""#;
+    launch.expect([2], &[refusal]);
+    launch.start(1, &[("NCCL_RS_JOB_TIMEOUT", "2")]);
+    launch.expect(0..2, &["rank 2 of 3 never arrived", refusal]);
+}
+
+#[test]
 fn a_second_job_on_the_same_port_gets_errors_and_leaves_the_first_alone() {
     as_rank(|| {
         let (_job, comm) = connect(&Config::default())?;
