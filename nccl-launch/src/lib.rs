@@ -31,6 +31,7 @@
 
 mod job;
 mod launcher;
+mod ranks;
 mod store;
 
 pub use job::{Job, JobBuilder};

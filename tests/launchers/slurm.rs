@@ -77,3 +77,21 @@ fn the_survivors_that_srun_leaves_running_name_the_dead_rank_and_its_node() {
     assert_eq!(printed.count("rank 2 on host gpu11 died"), 2);
     assert_eq!(printed.count("ended with 137"), 1);
 }
+
+#[test]
+#[ignore = "needs root and the launchers of .ci/install-launchers"]
+fn a_rank_that_never_arrives_is_named_under_pmi2() {
+    for (absent, words) in [
+        (3, "rank 3 did not answer"),
+        (0, "rank 0 held no roll call"),
+    ] {
+        let printed = run(&format!(
+            r#"start_slurm
+            export NCCL_RS_JOB_TIMEOUT=3
+            code_of srun --mpi=pmi2 -W 5 -N 3 -n 4 sh -c \
+                '[ $PMI_RANK = {absent} ] && exec sleep 600; exec job_allreduce'"#
+        ));
+        printed.assert_jobs(&[]);
+        assert_eq!(printed.count(words), 3);
+    }
+}

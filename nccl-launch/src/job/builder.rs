@@ -171,17 +171,8 @@ fn connect(
     membership: Arc<Membership>,
 ) -> Result<(Presence, Seat)> {
     let started = Instant::now();
-    let meeting = launcher::meet(
-        placement,
-        &StoreOptions::default().timeout(settings.timeout),
-    );
-    let mut meeting = meeting.map_err(|error| match error.kind() {
-        ErrorKind::Timeout if placement.rank != 0 => during(
-            error,
-            "rank 0, or the store, never arrived or has already ended",
-        ),
-        _ => error,
-    })?;
+    let options = StoreOptions::default().timeout(settings.timeout);
+    let mut meeting = launcher::meet(placement, &options)?;
     let ip = meeting.store.local_ip();
     let listen =
         || TcpListener::bind((ip, 0)).and_then(|listener| Ok((listener.local_addr()?, listener)));

@@ -20,7 +20,6 @@ mod membership;
 mod news;
 mod patrol;
 mod progress;
-mod ranks;
 mod record;
 mod recover;
 mod ring;
@@ -45,6 +44,7 @@ use supervisor::Warden;
 use tandem::supervise;
 
 use crate::launcher;
+use crate::ranks;
 use crate::store::{Store, StoreOptions};
 
 /// How often a rank that waits looks at what else could end the wait.

@@ -111,7 +111,11 @@ pub(super) fn placement(env: &Env, overrides: &Overrides) -> Result<Placement> {
             .unwrap_or_else(|| env.host.clone()),
         _ => env.host.clone(),
     };
+    let by_pmi = seat.launcher == slurm::NAME && matches!(seat.channel, Some(Channel::Pmi(_)));
     Ok(Placement {
+        roll_call: by_pmi
+            .then(|| first_node(env, overrides, &seat, &host).ok())
+            .flatten(),
         route: route(env, overrides, &seat, &host)?,
         rank: seat.rank,
         size: seat.size,
@@ -286,13 +290,8 @@ fn route(env: &Env, overrides: &Overrides, seat: &Seat, host: &str) -> Result<Ro
     if seat.launcher == "none" && overrides.address.is_none() {
         return Ok(Route::Alone);
     }
-    let at = |address: String, origin: &'static str| -> Result<Endpoint> {
-        let port = port(env, overrides, seat)?;
-        let host = (!seat.on_one_node()).then_some(host);
-        Ok(Endpoint::at(address, port, origin, host, env))
-    };
     if let Some((address, origin)) = address(env, overrides)? {
-        let endpoint = at(address, origin)?;
+        let endpoint = endpoint_at(env, overrides, seat, host, (address, origin))?;
         return Ok(if seat.agent {
             Route::Agent(endpoint)
         } else {
@@ -322,8 +321,7 @@ fn route(env: &Env, overrides: &Overrides, seat: &Seat, host: &str) -> Result<Ro
             scope: Scope::Network(Preference::of(env)),
         }),
         None if seat.launcher == slurm::NAME => {
-            let origin = "Slurm's first node; to use another name, set MASTER_ADDR";
-            Ok(Route::Known(at(slurm::node_of_rank_0(env, seat)?, origin)?))
+            first_node(env, overrides, seat, host).map(Route::Known)
         }
         None => Err(invalid(format!(
             "rank {} of {} cannot find rank 0, as {}: set it to the name of rank 0's host{}",
@@ -337,6 +335,29 @@ fn route(env: &Env, overrides: &Overrides, seat: &Seat, host: &str) -> Result<Ro
             },
         ))),
     }
+}
+
+fn endpoint_at(
+    env: &Env,
+    overrides: &Overrides,
+    seat: &Seat,
+    host: &str,
+    (address, origin): (String, &'static str),
+) -> Result<Endpoint> {
+    let port = port(env, overrides, seat)?;
+    let host = (!seat.on_one_node()).then_some(host);
+    Ok(Endpoint::at(address, port, origin, host, env))
+}
+
+fn first_node(env: &Env, overrides: &Overrides, seat: &Seat, host: &str) -> Result<Endpoint> {
+    let origin = "Slurm's first node; to use another name, set MASTER_ADDR";
+    endpoint_at(
+        env,
+        overrides,
+        seat,
+        host,
+        (slurm::node_of_rank_0(env, seat)?, origin),
+    )
 }
 
 fn address(env: &Env, overrides: &Overrides) -> Result<Option<(String, &'static str)>> {

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use nccl::Result;
+use nccl::{Error, ErrorKind, Result};
 
 use super::endpoint::serve_at;
 use super::{Placement, Route, unavailable};
@@ -38,6 +38,25 @@ impl Meeting {
 ///
 /// A store at a known port may be another job's. The job's handshake compares identities.
 pub(crate) fn meet(placement: &Placement, options: &StoreOptions) -> Result<Meeting> {
+    follow_route(placement, options).map_err(|error| match &placement.route {
+        _ if error.kind() != ErrorKind::Timeout => error,
+        #[cfg(unix)]
+        Route::Invited {
+            channel: super::Channel::Pmi(_),
+            ..
+        } => match &placement.roll_call {
+            Some(at) => super::roll_call::explain(error, at, placement, options),
+            None => error,
+        },
+        _ if placement.rank == 0 => error,
+        _ => Error::new(
+            ErrorKind::Timeout,
+            format!("rank 0, or the store, never arrived or has already ended: {error}"),
+        ),
+    })
+}
+
+fn follow_route(placement: &Placement, options: &StoreOptions) -> Result<Meeting> {
     match &placement.route {
         Route::Alone => {
             let options = match options.has_secret() {

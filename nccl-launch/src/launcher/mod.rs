@@ -16,6 +16,8 @@ mod meet;
 mod pmi;
 #[cfg(unix)]
 mod pmix;
+#[cfg(unix)]
+mod roll_call;
 mod slurm;
 #[cfg(test)]
 mod tests;
@@ -57,6 +59,9 @@ pub(crate) struct Placement {
     /// The launcher's name for the job, equal on all ranks. Empty if it gives none.
     pub identity: String,
     route: Route,
+    /// Under Slurm, where the ranks can meet if not all come to its PMI barrier.
+    #[cfg_attr(not(unix), allow(dead_code))]
+    roll_call: Option<Endpoint>,
 }
 
 /// How the ranks learn where the store is.

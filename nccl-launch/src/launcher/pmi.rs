@@ -12,11 +12,9 @@ use nccl::{Error, ErrorKind, Result};
 
 use super::discover::HYDRA_NAME;
 use super::invitation::KEY;
-use super::{Placement, unavailable};
+use super::{Placement, roll_call, unavailable};
 
 const MAX_LINE: usize = 4096;
-/// The time after the deadline for finding out who is missing.
-const ROLL_CALL: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(100);
 /// The most missing ranks that an error names.
 const NAMED: usize = 8;
@@ -59,10 +57,7 @@ pub(super) fn broadcast(
         ),
         None => Error::new(
             ErrorKind::Timeout,
-            format!(
-                "not every rank reached the launcher's PMI barrier in {limit:?}; \
-                 with MASTER_ADDR set, the job names those that are missing"
-            ),
+            format!("not every rank reached the launcher's PMI barrier in {limit:?}"),
         ),
     })
 }
@@ -126,7 +121,7 @@ impl Connection {
 
     /// Names the ranks that have not published their number. The first rank to ask looks for all.
     fn roll_call(&mut self, size: usize) -> io::Result<String> {
-        (self.start, self.limit) = (Instant::now(), ROLL_CALL);
+        (self.start, self.limit) = (Instant::now(), roll_call::LIMIT);
         if self.publish("caller", "1")? {
             let mut missing = Vec::new();
             for rank in 0..size {

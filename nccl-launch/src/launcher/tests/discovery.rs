@@ -28,6 +28,7 @@ fn summary(placement: &Placement) -> String {
         host,
         identity,
         route,
+        ..
     } = placement;
     let route = match route {
         Route::Alone => "alone".into(),

@@ -6,7 +6,7 @@ use std::fmt::Display;
 const LISTED: usize = 8;
 
 /// `0-2, 5` for ascending ranks.
-pub(super) fn ranges(ranks: &[usize]) -> String {
+pub(crate) fn ranges(ranks: &[usize]) -> String {
     let runs = ranks.chunk_by(|a, b| a.checked_add(1) == Some(*b));
     let mut parts: Vec<_> = (runs.clone().take(LISTED))
         .map(|run| match run {
@@ -22,17 +22,17 @@ pub(super) fn ranges(ranks: &[usize]) -> String {
 }
 
 /// `rank 3` or `ranks 0-2`.
-pub(super) fn name(ranks: &[usize]) -> String {
+pub(crate) fn name(ranks: &[usize]) -> String {
     format!("{} {}", number(ranks, "rank", "ranks"), ranges(ranks))
 }
 
 /// The form of a word that goes with `ranks`.
-pub(super) fn number<'a>(ranks: &[usize], one: &'a str, many: &'a str) -> &'a str {
+pub(crate) fn number<'a>(ranks: &[usize], one: &'a str, many: &'a str) -> &'a str {
     if ranks.len() == 1 { one } else { many }
 }
 
 /// The ranks that have each value. The smallest group is the likeliest culprit, and comes first.
-pub(super) fn groups<T: PartialEq>(
+pub(crate) fn groups<T: PartialEq>(
     values: impl IntoIterator<Item = (usize, T)>,
 ) -> Vec<(Vec<usize>, T)> {
     let mut groups: Vec<(Vec<usize>, T)> = Vec::new();
@@ -47,7 +47,7 @@ pub(super) fn groups<T: PartialEq>(
 }
 
 /// The first few clauses, with semicolons between them.
-pub(super) fn list(clauses: impl IntoIterator<Item = impl Display>) -> String {
+pub(crate) fn list(clauses: impl IntoIterator<Item = impl Display>) -> String {
     let mut clauses = clauses.into_iter();
     let mut parts: Vec<_> = clauses
         .by_ref()
