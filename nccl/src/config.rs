@@ -112,7 +112,7 @@ impl Config {
     }
 
     /// Lets `supervisor` report dead ranks and explain timeouts. Communicators made by split and
-    /// shrink keep their parent's unless they are given another.
+    /// shrink keep their parent's, and take this one only if the parent has none.
     pub fn supervisor(mut self, supervisor: Arc<dyn Supervisor>) -> Self {
         self.supervisor = Some(Guarded(supervisor));
         self

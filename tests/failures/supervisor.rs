@@ -142,3 +142,16 @@ fn other_deadlines_are_kept_while_it_is_asked_to_name_a_lost_rank() {
         expect_error(stream.synchronize(), nccl::ErrorKind::Nccl, &["barrier #2"]);
     }
 }
+
+#[test]
+fn a_child_keeps_its_parents_whatever_its_config_has() {
+    let supervisor = Arc::new(Scripted::default());
+    let rig = Rig::on(
+        Machine::new(1).unwrap(),
+        &Config::default().supervisor(supervisor.clone()),
+    );
+    let other = Config::default().supervisor(Arc::new(Scripted::default()));
+    let child = rig.comms[0].split(Some(0), 0, &other).unwrap().unwrap();
+    *supervisor.news.lock().unwrap() = Some("rank 1 died");
+    expect_error(child.check(), Remote, &["rank 1 died"]);
+}

@@ -40,9 +40,7 @@ pub(super) fn derive(
     parent.drain().map_err(refuse)?;
 
     let mut shared = config.clone();
-    shared.supervisor = shared
-        .supervisor
-        .or_else(|| parent.config.supervisor.clone());
+    shared.supervisor = parent.config.supervisor.clone().or(shared.supervisor);
     let (core, shared) = (parent.clone(), Arc::new(shared));
     let task = Task::start(
         "nccl-derive",
