@@ -48,10 +48,8 @@ unsafe impl Sync for Comm {}
 impl Comm {
     fn use_handle(&self) {
         // SAFETY: loom checks the access.
-        assert!(
-            self.handle.with(|live| unsafe { *live }),
-            "used after it was freed"
-        );
+        let live = self.handle.with(|live| unsafe { *live });
+        assert!(live, "used after it was freed");
     }
 
     fn call(&self) -> bool {
@@ -80,12 +78,9 @@ impl Comm {
 
     fn free(&self) {
         // SAFETY: loom checks the access.
-        self.gate.free(|| {
-            assert!(
-                self.handle.with_mut(|live| unsafe { live.replace(false) }),
-                "freed twice"
-            )
-        });
+        let take = |live: *mut bool| unsafe { live.replace(false) };
+        self.gate
+            .free(|| assert!(self.handle.with_mut(take), "freed twice"));
         assert!(self.gate.is_freed());
     }
 
