@@ -28,10 +28,8 @@ fn another_stream(rig: &Rig) -> Stream {
 fn abort_and_drain(rig: &Rig, stream: &Stream) {
     rig.comms[0].abort();
     // SAFETY: the stream is live.
-    assert_eq!(
-        unsafe { rig.cuda().cudaStreamSynchronize.unwrap()(stream.as_raw().cast()) },
-        cudaSuccess
-    );
+    let code = unsafe { rig.cuda().cudaStreamSynchronize.unwrap()(stream.as_raw().cast()) };
+    assert_eq!(code, cudaSuccess);
 }
 
 #[test]
@@ -261,8 +259,8 @@ fn an_abort_during_a_late_launch_ends_the_enqueue_only_once_nothing_can_launch()
 fn a_foreign_stream_keeps_its_failure_while_nothing_wraps_it() {
     in_each_mode(|mode| {
         let rig = mode.rig(2, &short());
-        // SAFETY: the legacy default stream is always valid.
         let wrap = || {
+            // SAFETY: the legacy default stream is always valid.
             unsafe { Stream::from_raw(rig.comms[0].device(), std::ptr::null_mut(), ()) }.unwrap()
         };
         rig.comms[0].barrier(&wrap()).enqueue().unwrap();
