@@ -133,6 +133,7 @@ fn lifecycle_events_go_to_tracing() {
         let (mut reader, writer) = pipe()?;
         tracing_subscriber::fmt()
             .with_max_level(tracing::Level::DEBUG)
+            .with_ansi(false)
             .with_writer(Mutex::new(writer))
             .init();
         let comm = rank.connect(&Config::default())?;
