@@ -66,6 +66,14 @@ impl Recorder {
 
     /// The recent ops, oldest first.
     pub(super) fn read(&self) -> Vec<Entry> {
+        // A reader that is preempted can find the whole ring overwritten.
+        let mut tries = (0..8).map(|_| self.read_intact());
+        tries
+            .find(|entries| !entries.is_empty())
+            .unwrap_or_default()
+    }
+
+    fn read_intact(&self) -> Vec<Entry> {
         // The slot after the last one may be half written.
         let oldest = |last: u64| (last + 2).saturating_sub(SLOTS as u64).max(1);
         let last = self.last();
