@@ -1,14 +1,21 @@
 //! The safe API while nothing fails: what it refuses, and how it orders memory.
 
 mod any_runtime;
+mod comms;
 mod foreign;
+mod graphs;
 mod groups;
+mod kernels;
 #[cfg(target_os = "linux")]
 mod library_errors;
 mod memory;
 #[cfg(target_os = "linux")]
 #[path = "../mock/mod.rs"]
 mod mock;
+mod profiler;
 mod refusals;
+mod settings;
 mod setup;
+mod shapes;
 mod values;
+mod windows;

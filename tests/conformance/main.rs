@@ -7,12 +7,15 @@ mod arena;
 mod case;
 mod cases;
 mod checker;
+mod comms;
 mod format;
+mod graphs;
 mod ops;
 mod oracle;
 mod suite;
 mod support;
 mod table;
+mod windows;
 
 use std::time::Duration;
 

@@ -9,7 +9,7 @@ use crate::{DeviceSlice, DeviceSliceMut, Element, Error, Event, Result, Stream};
 /// All work on it runs on that stream. So does its free: a buffer may be dropped as soon as its
 /// work is enqueued, and dropping never waits.
 pub struct DeviceBuffer<T: Element> {
-    allocation: Allocation,
+    pub(crate) allocation: Allocation,
     len: usize,
     element: PhantomData<T>,
 }

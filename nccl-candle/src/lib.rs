@@ -1,0 +1,1 @@
+//! Distributed training and collectives for candle.

@@ -1,0 +1,1 @@
+//! NCCL collectives on cudarc's slices and streams.

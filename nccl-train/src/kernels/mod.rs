@@ -1,0 +1,1 @@
+//! The arithmetic that runs on the device.

@@ -1,0 +1,1 @@
+//! CUDA graphs that keep alive what they captured.

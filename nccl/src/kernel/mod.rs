@@ -1,0 +1,1 @@
+//! Launching a kernel of a crate above this one.

@@ -1,0 +1,1 @@
+//! A world split along named axes.

@@ -1,0 +1,1 @@
+//! Time on the device, per kind of op and per named region.

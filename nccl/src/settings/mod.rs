@@ -1,0 +1,1 @@
+//! What NCCL takes only from the environment.

@@ -1,0 +1,1 @@
+//! Communicators, their configs and meshes.

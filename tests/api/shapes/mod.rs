@@ -1,0 +1,1 @@
+//! Uneven counts, and types chosen at run time.

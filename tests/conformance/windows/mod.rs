@@ -1,0 +1,1 @@
+//! Registered memory, windows and one-sided ops.
