@@ -70,6 +70,9 @@ pub(super) struct Slot {
     pub offer: Words<3>,
     /// The tag of a split or shrink that it gave up.
     pub abandoned: AtomicU64,
+    /// How many host-side exchanges it has posted, and the words of the latest two.
+    pub exchanges: AtomicU64,
+    pub exchanged: [Words<8>; 2],
     /// Why it failed.
     pub note: Note,
 }

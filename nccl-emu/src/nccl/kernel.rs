@@ -21,10 +21,10 @@ pub(super) struct Kernel {
     pub comm: Arc<Comm>,
     pub watch: Watch,
     pub ops: Vec<Op>,
-    streams: Vec<Arc<Stream>>,
+    pub streams: Vec<Arc<Stream>>,
     /// The handles of events to record at the launch.
-    events: Vec<usize>,
-    misuse: Option<Failure>,
+    pub events: Vec<usize>,
+    pub misuse: Option<Failure>,
 }
 
 impl Kernel {
