@@ -34,6 +34,6 @@ mod launcher;
 mod ranks;
 mod store;
 
-pub use job::{Job, JobBuilder};
+pub use job::{Hosts, Job, JobBuilder};
 pub use launcher::{Endpoint, FIRST_FAILURE_KEY};
 pub use store::{Store, StoreOptions, StoreServer};

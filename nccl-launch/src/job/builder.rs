@@ -36,9 +36,9 @@ use crate::store::StoreOptions;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct JobBuilder {
-    overrides: Overrides,
+    pub(super) overrides: Overrides,
     wish: Wish,
-    choices: Choices,
+    pub(super) choices: Choices,
 }
 
 macro_rules! setters {
@@ -165,7 +165,7 @@ impl JobBuilder {
 }
 
 /// Finds the other ranks, and starts watching them.
-fn connect(
+pub(super) fn connect(
     placement: &Placement,
     settings: Settings,
     membership: Arc<Membership>,

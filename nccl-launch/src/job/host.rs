@@ -5,7 +5,7 @@ use std::fmt::Display;
 use nccl::Result;
 use serde_bytes::ByteBuf;
 
-use super::crew::site;
+use super::crew::{Crew, site};
 use super::{Job, during, invalid, remote};
 
 /// The most bytes that one call moves, over all ranks. PyTorch's store takes values of 8 MiB.
@@ -54,16 +54,7 @@ impl Job {
     /// As for [`barrier`](Self::barrier), and `InvalidArgument` for more than 4 MiB in all.
     #[track_caller]
     pub fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let all = self.crew.agree("all_gather", part(bytes), |all| {
-            check_length(all.iter().map(|part| part.len()).sum()).map(|()| all)
-        })?;
-        if all.len() != self.size() {
-            return Err(remote(format!(
-                "all_gather got {} parts from the store",
-                all.len()
-            )));
-        }
-        Ok(all.into_iter().map(ByteBuf::into_vec).collect())
+        self.crew.all_gather(bytes)
     }
 
     /// Agrees on how a step went: `outcome` is returned if it is `Ok` on every rank, and otherwise
@@ -92,6 +83,22 @@ impl Job {
         };
         self.crew.fail_step(&failure);
         Err(failure)
+    }
+}
+
+impl Crew {
+    #[track_caller]
+    pub fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let all = self.agree("all_gather", part(bytes), |all| {
+            check_length(all.iter().map(|part| part.len()).sum()).map(|()| all)
+        })?;
+        if all.len() != self.membership.members.len() {
+            return Err(remote(format!(
+                "all_gather got {} parts from the store",
+                all.len()
+            )));
+        }
+        Ok(all.into_iter().map(ByteBuf::into_vec).collect())
     }
 }
 

@@ -12,6 +12,7 @@ mod crew;
 mod device;
 mod explain;
 mod host;
+mod hosts;
 mod join;
 mod leave;
 mod link;
@@ -38,6 +39,7 @@ use nccl::{Communicator, Config, Device, Error, ErrorKind, Result, Runtime, Uniq
 
 pub use builder::JobBuilder;
 use crew::{Company, Crew};
+pub use hosts::Hosts;
 use join::Seat;
 use record::fresh_token;
 use supervisor::Warden;
