@@ -1,4 +1,8 @@
+use std::ffi::c_void;
 use std::fmt;
+use std::str::FromStr;
+
+use crate::{DeviceBuffer, DeviceSlice, DeviceSliceMut, Error, Result};
 
 /// A type that device buffers hold and collectives carry.
 ///
@@ -44,10 +48,10 @@ pub enum DataType {
 }
 
 impl DataType {
-    /// Indexed by discriminant.
-    pub(crate) const ALL: [Self; 12] = {
+    /// Every type, in the order of NCCL's numbers for them.
+    pub const ALL: &[Self] = {
         use DataType::{BF16, F16, F32, F64, I8, I32, I64, U8, U32, U64};
-        [
+        &[
             I8,
             U8,
             I32,
@@ -64,6 +68,7 @@ impl DataType {
     };
 
     /// The size of one element in bytes.
+    #[inline]
     pub const fn size(self) -> usize {
         match self {
             Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
@@ -94,6 +99,175 @@ impl DataType {
 impl fmt::Display for DataType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// Takes the name that it displays as, or those of NCCL and PyTorch (`float32`, `half`,
+/// `torch.bfloat16`, `float8_e4m3fn`), in any letter case.
+impl FromStr for DataType {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let name = text.trim().to_lowercase().replace('_', "");
+        let bare = name.strip_prefix("torch.").or(name.strip_prefix("nccl"));
+        Ok(match bare.unwrap_or(&name) {
+            "i8" | "int8" | "char" => Self::I8,
+            "u8" | "uint8" => Self::U8,
+            "i32" | "int32" | "int" => Self::I32,
+            "u32" | "uint32" => Self::U32,
+            "i64" | "int64" | "long" => Self::I64,
+            "u64" | "uint64" => Self::U64,
+            "f16" | "fp16" | "float16" | "half" => Self::F16,
+            "bf16" | "bfloat16" => Self::BF16,
+            "f32" | "fp32" | "float32" | "float" => Self::F32,
+            "f64" | "fp64" | "float64" | "double" => Self::F64,
+            "f8e4m3" | "fp8e4m3" | "float8e4m3" | "float8e4m3fn" => Self::F8E4M3,
+            "f8e5m2" | "fp8e5m2" | "float8e5m2" => Self::F8E5M2,
+            _ => {
+                let names: Vec<_> = Self::ALL.iter().map(Self::to_string).collect();
+                return Err(Error::invalid(format!(
+                    "{text:?} is not an element type of NCCL, which has {}",
+                    names.join(", ")
+                )));
+            }
+        })
+    }
+}
+
+/// An element whose type is chosen at run time.
+///
+/// As a type parameter it makes a [`DynBuffer`](crate::DynBuffer) and its views. As a value it is
+/// what fills such a view, or scales it in a [`PreMulSum`](crate::PreMulSum).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Dyn {
+    data_type: DataType,
+    /// Zero behind the value.
+    bytes: [u8; 8],
+}
+
+impl Dyn {
+    /// The zero of `data_type`.
+    pub const fn zero(data_type: DataType) -> Self {
+        Self {
+            data_type,
+            bytes: [0; 8],
+        }
+    }
+
+    /// The value with these bytes, in native order, or
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if they are not one element.
+    pub fn from_bytes(data_type: DataType, bytes: &[u8]) -> Result<Self> {
+        if bytes.len() != data_type.size() {
+            return Err(Error::invalid(format!(
+                "one {data_type} takes {} bytes, not {}",
+                data_type.size(),
+                bytes.len()
+            )));
+        }
+        Ok(Self::padded(data_type, bytes))
+    }
+
+    /// The type of the value.
+    pub const fn data_type(&self) -> DataType {
+        self.data_type
+    }
+
+    /// The bytes of the value, in native order.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..self.data_type.size()]
+    }
+
+    /// The bytes of the value at the start of a word.
+    #[inline]
+    pub(crate) fn word(self) -> u64 {
+        u64::from_ne_bytes(self.bytes)
+    }
+
+    #[inline]
+    fn padded(data_type: DataType, bytes: &[u8]) -> Self {
+        let mut value = Self::zero(data_type);
+        value.bytes[..bytes.len()].copy_from_slice(bytes);
+        value
+    }
+}
+
+impl<T: Element> From<T> for Dyn {
+    #[inline]
+    fn from(value: T) -> Self {
+        Self::padded(DataType::of::<T>(), as_bytes(&[value]))
+    }
+}
+
+/// A [`DeviceBuffer`] whose element type is chosen at run time.
+///
+/// Collectives, copies and loans take it and its views through the same methods as typed ones.
+/// Where typed views of different types would not compile, dynamic ones are refused. To mix the two
+/// sorts in one call, turn the typed view [`into_dyn`](DeviceSlice::into_dyn).
+///
+/// ```
+/// # use nccl::{Communicator, Config, DataType, DynBuffer, ReduceOp::Sum, Runtime, Stream};
+/// # let device = Runtime::emulated(1)?.device(0)?;
+/// # let comm = Communicator::init_all(&[device.clone()], &Config::default())?.remove(0);
+/// # let stream = Stream::new(&device)?;
+/// let data_type: DataType = "bfloat16".parse()?;
+/// let mut grads = DynBuffer::zeros_of(&stream, data_type, 1024)?;
+/// comm.all_reduce_in_place(&mut grads, Sum).enqueue()?;
+/// assert_eq!(grads.to_bytes()?, [0; 2048]);
+/// # Ok::<(), nccl::Error>(())
+/// ```
+pub type DynBuffer = DeviceBuffer<Dyn>;
+
+/// A [`DeviceSlice`] whose element type is chosen at run time; see [`DynBuffer`].
+pub type DynSlice<'a> = DeviceSlice<'a, Dyn>;
+
+/// A [`DeviceSliceMut`] whose element type is chosen at run time; see
+/// [`DynBuffer`].
+pub type DynSliceMut<'a> = DeviceSliceMut<'a, Dyn>;
+
+/// What buffers and views hold: any [`Element`], or [`Dyn`]. Code that is generic over this takes
+/// typed and dynamic views alike.
+pub trait AnyElement: Copy + Send + Sync + 'static + Into<Dyn> + Tagged {
+    /// What a pointer to the memory points to: the element, or `c_void` for [`Dyn`].
+    type Pointee;
+}
+
+impl<T: Element> AnyElement for T {
+    type Pointee = T;
+}
+
+impl AnyElement for Dyn {
+    type Pointee = c_void;
+}
+
+pub(crate) use tagged::Tagged;
+
+mod tagged {
+    use super::{DataType, Dyn, Element};
+
+    /// Seals `AnyElement`.
+    pub trait Tagged {
+        /// What a view keeps to know its type. It has no size for an `Element`.
+        type Tag: Copy + Send + Sync + Unpin + 'static;
+
+        fn type_of(tag: Self::Tag) -> DataType;
+    }
+
+    impl<T: Element> Tagged for T {
+        type Tag = ();
+
+        #[inline(always)]
+        fn type_of((): ()) -> DataType {
+            const { DataType::of::<T>() }
+        }
+    }
+
+    impl Tagged for Dyn {
+        type Tag = DataType;
+
+        #[inline(always)]
+        fn type_of(tag: DataType) -> DataType {
+            tag
+        }
     }
 }
 

@@ -1,7 +1,6 @@
 use std::fmt;
 
-use crate::Element;
-use crate::element::as_bytes;
+use crate::{AnyElement, Dyn};
 
 /// NCCL's built-in operators.
 ///
@@ -25,37 +24,37 @@ pub enum ReduceOp {
     Avg = 4,
 }
 
-/// Each rank multiplies its input by its own scalar, and the products are summed.
+/// Each rank multiplies its input by its own scalar, and the products are summed. Dynamic views
+/// take a [`Dyn`] of their type as the scalar.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[doc(alias = "ncclRedOpCreatePreMulSum", alias = "ncclRedOpDestroy")]
 pub struct PreMulSum<T>(pub T);
 
 /// What a reducing collective takes as its operator: a [`ReduceOp`], or a [`PreMulSum`] of the
 /// buffers' element type.
-pub trait Reduction<T: Element>: sealed::Sealed {}
+pub trait Reduction<T: AnyElement>: sealed::Sealed {}
 
-impl<T: Element> Reduction<T> for ReduceOp {}
-impl<T: Element> Reduction<T> for PreMulSum<T> {}
+impl<T: AnyElement> Reduction<T> for ReduceOp {}
+impl<T: AnyElement> Reduction<T> for PreMulSum<T> {}
 
 pub(crate) mod sealed {
     pub trait Sealed {
-        /// The operator, and the bytes of its scalar at the start of a word.
-        fn parts(self) -> (super::ReductionKind, u64);
+        /// The operator, and its scalar if it has one.
+        fn parts(self) -> (super::ReductionKind, Option<crate::Dyn>);
     }
 }
 
 impl sealed::Sealed for ReduceOp {
     #[inline]
-    fn parts(self) -> (ReductionKind, u64) {
-        (ReductionKind::BuiltIn(self), 0)
+    fn parts(self) -> (ReductionKind, Option<Dyn>) {
+        (ReductionKind::BuiltIn(self), None)
     }
 }
 
-impl<T: Element> sealed::Sealed for PreMulSum<T> {
-    fn parts(self) -> (ReductionKind, u64) {
-        let mut word = [0; 8];
-        word[..size_of::<T>()].copy_from_slice(as_bytes(&[self.0]));
-        (ReductionKind::PreMulSum, u64::from_ne_bytes(word))
+impl<T: AnyElement> sealed::Sealed for PreMulSum<T> {
+    #[inline]
+    fn parts(self) -> (ReductionKind, Option<Dyn>) {
+        (ReductionKind::PreMulSum, Some(self.0.into()))
     }
 }
 

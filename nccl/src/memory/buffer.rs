@@ -1,17 +1,19 @@
 use std::fmt;
-use std::marker::PhantomData;
 
-use super::{Allocation, size_in_bytes, transfer};
-use crate::{DeviceSlice, DeviceSliceMut, Element, Error, Event, Result, Stream};
+use super::{Allocation, transfer};
+use crate::{
+    AnyElement, DataType, DeviceSlice, DeviceSliceMut, DynBuffer, Element, Error, Event, Result,
+    Stream,
+};
 
 /// Device memory that belongs to one [`Stream`].
 ///
 /// All work on it runs on that stream. So does its free: a buffer may be dropped as soon as its
 /// work is enqueued, and dropping never waits.
-pub struct DeviceBuffer<T: Element> {
+pub struct DeviceBuffer<T: AnyElement> {
     pub(crate) allocation: Allocation,
     len: usize,
-    element: PhantomData<T>,
+    tag: T::Tag,
 }
 
 impl<T: Element> DeviceBuffer<T> {
@@ -23,26 +25,72 @@ impl<T: Element> DeviceBuffer<T> {
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) on the per-thread default stream.
     #[doc(alias = "cudaMallocFromPoolAsync")]
     pub fn zeros(stream: &Stream, len: usize) -> Result<Self> {
-        let mut buffer = Self::unfilled(stream, len)?;
-        transfer::set_bytes(buffer.view_mut(), 0)?;
-        Ok(buffer)
+        Self::zeroed(stream, (), len)
     }
 
     /// A copy of `values` on `stream`. The host does not wait for the device. It fails as
     /// [`zeros`](Self::zeros) does.
     pub fn from_slice(stream: &Stream, values: &[T]) -> Result<Self> {
-        let mut buffer = Self::unfilled(stream, values.len())?;
+        let mut buffer = Self::unfilled(stream, (), values.len())?;
         buffer.view_mut().copy_from_host(values)?;
         Ok(buffer)
     }
 
-    fn unfilled(stream: &Stream, len: usize) -> Result<Self> {
-        expect_can_own(stream)?;
-        Ok(Self {
-            allocation: Allocation::new(stream, size_in_bytes::<T>(len)?)?,
+    /// Waits for the stream and copies the elements to the host. It fails as
+    /// [`DeviceSlice::to_vec`] does.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        self.view().to_vec()
+    }
+}
+
+impl DynBuffer {
+    /// `len` zeros of `data_type` on `stream`. It fails as [`zeros`](DeviceBuffer::zeros) does.
+    pub fn zeros_of(stream: &Stream, data_type: DataType, len: usize) -> Result<Self> {
+        Self::zeroed(stream, data_type, len)
+    }
+
+    /// The elements of `data_type` that `bytes` hold, in native order, on `stream`. It fails as
+    /// [`zeros`](DeviceBuffer::zeros) does, or if `bytes` end within an element.
+    pub fn from_bytes(stream: &Stream, data_type: DataType, bytes: &[u8]) -> Result<Self> {
+        let mut buffer = Self::unfilled(stream, data_type, transfer::count_in(bytes, data_type)?)?;
+        buffer.view_mut().copy_from_host_bytes(bytes)?;
+        Ok(buffer)
+    }
+
+    /// The buffer with its type known to the compiler. It is given back if it does not hold `U`.
+    pub fn downcast<U: Element>(self) -> Result<DeviceBuffer<U>, Self> {
+        if self.tag != DataType::of::<U>() {
+            return Err(self);
+        }
+        Ok(DeviceBuffer::holding(self.allocation, (), self.len))
+    }
+}
+
+impl<T: AnyElement> DeviceBuffer<T> {
+    /// `allocation` must have room for `len` elements of the type that `tag` stands for.
+    pub(super) fn holding(allocation: Allocation, tag: T::Tag, len: usize) -> Self {
+        Self {
+            allocation,
             len,
-            element: PhantomData,
-        })
+            tag,
+        }
+    }
+
+    fn unfilled(stream: &Stream, tag: T::Tag, len: usize) -> Result<Self> {
+        expect_can_own(stream)?;
+        let bytes = transfer::bytes_of(T::type_of(tag), len)?;
+        Ok(Self::holding(Allocation::new(stream, bytes)?, tag, len))
+    }
+
+    fn zeroed(stream: &Stream, tag: T::Tag, len: usize) -> Result<Self> {
+        let mut buffer = Self::unfilled(stream, tag, len)?;
+        transfer::set_bytes(buffer.view_mut(), 0)?;
+        Ok(buffer)
+    }
+
+    /// The type of the elements.
+    pub fn data_type(&self) -> DataType {
+        T::type_of(self.tag)
     }
 
     /// The number of elements.
@@ -63,23 +111,18 @@ impl<T: Element> DeviceBuffer<T> {
     /// The whole buffer, for reading.
     pub fn view(&self) -> DeviceSlice<'_, T> {
         // SAFETY: the allocation holds `len` elements, belongs to this stream, and is borrowed.
-        unsafe {
-            DeviceSlice::from_raw_parts(self.stream(), self.allocation.ptr.0.cast(), self.len)
-        }
+        unsafe { DeviceSlice::tagged(self.stream(), self.allocation.ptr.0, self.len, self.tag) }
     }
 
     /// The whole buffer, for writing.
     pub fn view_mut(&mut self) -> DeviceSliceMut<'_, T> {
-        // SAFETY: as in `view`, and the borrow is exclusive.
-        unsafe {
-            DeviceSliceMut::from_raw_parts(self.stream(), self.allocation.ptr.0.cast(), self.len)
-        }
+        DeviceSliceMut::exclusive(self.view())
     }
 
-    /// Waits for the stream and copies the elements to the host. It fails as
+    /// Waits for the stream and copies the elements' bytes to the host. It fails as
     /// [`DeviceSlice::to_vec`] does.
-    pub fn to_vec(&self) -> Result<Vec<T>> {
-        self.view().to_vec()
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        self.view().to_bytes()
     }
 
     /// Takes the buffer off its stream, after the work enqueued so far, so that another stream can
@@ -93,13 +136,12 @@ impl<T: Element> DeviceBuffer<T> {
 }
 
 /// A buffer between two streams. Dropping it frees the memory.
-#[derive(Debug)]
-pub struct Released<T: Element> {
+pub struct Released<T: AnyElement> {
     buffer: DeviceBuffer<T>,
     ready: Event,
 }
 
-impl<T: Element> Released<T> {
+impl<T: AnyElement> Released<T> {
     /// Gives the buffer to `stream`, which is made to wait for the work before the release. The
     /// host does not wait. If that work fails, so does `stream`.
     ///
@@ -120,7 +162,7 @@ impl<T: Element> Released<T> {
     }
 }
 
-fn expect_can_own(stream: &Stream) -> Result<()> {
+pub(super) fn expect_can_own(stream: &Stream) -> Result<()> {
     if stream.state.is_per_thread() {
         let message = "the per-thread default stream cannot own a buffer, which another thread may drop; use Stream::new";
         return Err(Error::invalid(message));
@@ -128,20 +170,32 @@ fn expect_can_own(stream: &Stream) -> Result<()> {
     Ok(())
 }
 
-impl<'a, T: Element> From<&'a DeviceBuffer<T>> for DeviceSlice<'a, T> {
+impl<T: Element> From<DeviceBuffer<T>> for DynBuffer {
+    fn from(buffer: DeviceBuffer<T>) -> Self {
+        Self::holding(buffer.allocation, T::TYPE, buffer.len)
+    }
+}
+
+impl<'a, T: AnyElement> From<&'a DeviceBuffer<T>> for DeviceSlice<'a, T> {
     fn from(buffer: &'a DeviceBuffer<T>) -> Self {
         buffer.view()
     }
 }
 
-impl<'a, T: Element> From<&'a mut DeviceBuffer<T>> for DeviceSliceMut<'a, T> {
+impl<'a, T: AnyElement> From<&'a mut DeviceBuffer<T>> for DeviceSliceMut<'a, T> {
     fn from(buffer: &'a mut DeviceBuffer<T>) -> Self {
         buffer.view_mut()
     }
 }
 
-impl<T: Element> fmt::Debug for DeviceBuffer<T> {
+impl<T: AnyElement> fmt::Debug for DeviceBuffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.view().describe("DeviceBuffer", f)
+    }
+}
+
+impl<T: AnyElement> fmt::Debug for Released<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.buffer.view().describe("Released", f)
     }
 }

@@ -1,10 +1,10 @@
-use std::marker::PhantomData;
 use std::{fmt, slice};
 
 use super::host::{Block, Usage};
-use super::{expect_equal_lengths, size_in_bytes, transfer};
+use super::{expect_equal_lengths, transfer};
 use crate::{
-    Device, DeviceSlice, DeviceSliceMut, Element, Error, ErrorKind, Event, Result, Stream,
+    AnyElement, DataType, Device, DeviceSlice, DeviceSliceMut, Dyn, Element, Error, ErrorKind,
+    Event, Result, Stream,
 };
 
 /// Page-locked host memory, for copies that neither wait nor stage.
@@ -22,13 +22,13 @@ use crate::{
 /// assert_eq!(host.wait()?, [1, 2, 3]);
 /// # Ok::<(), nccl::Error>(())
 /// ```
-pub struct PinnedBuffer<T: Element> {
+pub struct PinnedBuffer<T: AnyElement> {
     block: Block,
     len: usize,
     device: Device,
     /// Behind every transfer so far.
     last: Option<Event>,
-    element: PhantomData<T>,
+    tag: T::Tag,
 }
 
 impl<T: Element> PinnedBuffer<T> {
@@ -36,51 +36,7 @@ impl<T: Element> PinnedBuffer<T> {
     /// [`OutOfMemory`](ErrorKind::OutOfMemory) if the host cannot lock that much.
     #[doc(alias = "cudaHostAlloc")]
     pub fn zeros(device: &Device, len: usize) -> Result<Self> {
-        let bytes = size_in_bytes::<T>(len)?;
-        let block = device.state().host_pool.allocate(bytes)?;
-        // SAFETY: the block is new and that large.
-        unsafe { block.ptr.0.write_bytes(0, bytes) };
-        Ok(Self {
-            block,
-            len,
-            device: device.clone(),
-            last: None,
-            element: PhantomData,
-        })
-    }
-
-    /// The number of elements.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether there are no elements.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    /// Enqueues a copy of `source`, which must have the same length, on the stream of `source`.
-    pub fn download<'a>(&mut self, source: impl Into<DeviceSlice<'a, T>>) -> Result<()> {
-        let source = source.into();
-        expect_equal_lengths(source.len(), self.len)?;
-        // All of it is overwritten, so the failure of a transfer that has ended no longer matters.
-        let ended = self
-            .last()?
-            .map_or(Ok(true), |last| last.marker().is_reached())?;
-        self.chain(source.stream(), !ended)?;
-        // SAFETY: the lengths are equal, the copy is chained, and `wait` waits for it.
-        self.last = Some(unsafe { transfer::device_to_block(source, &mut self.block) }?);
-        Ok(())
-    }
-
-    /// Enqueues a copy into `destination`, which must have the same length, on its stream.
-    pub fn upload<'a>(&mut self, destination: impl Into<DeviceSliceMut<'a, T>>) -> Result<()> {
-        let destination = destination.into();
-        expect_equal_lengths(self.len, destination.len())?;
-        self.chain(destination.stream(), true)?;
-        // SAFETY: as in `download`.
-        self.last = Some(unsafe { transfer::block_to_device(&mut self.block, destination) }?);
-        Ok(())
+        Self::zeroed(device, (), len)
     }
 
     /// Waits for all transfers, and gives the elements to read or change.
@@ -94,6 +50,79 @@ impl<T: Element> PinnedBuffer<T> {
         // SAFETY: the block holds `len` initialised elements and no transfer is pending. None can
         // start while the borrow lasts.
         Ok(unsafe { slice::from_raw_parts_mut(self.block.ptr.0.cast(), self.len) })
+    }
+}
+
+impl PinnedBuffer<Dyn> {
+    /// Like [`zeros`](PinnedBuffer::zeros), for dynamic views of `data_type`.
+    pub fn zeros_of(device: &Device, data_type: DataType, len: usize) -> Result<Self> {
+        Self::zeroed(device, data_type, len)
+    }
+}
+
+impl<T: AnyElement> PinnedBuffer<T> {
+    fn zeroed(device: &Device, tag: T::Tag, len: usize) -> Result<Self> {
+        let bytes = transfer::bytes_of(T::type_of(tag), len)?;
+        let block = device.state().host_pool.allocate(bytes)?;
+        // SAFETY: the block is new and that large.
+        unsafe { block.ptr.0.write_bytes(0, bytes) };
+        Ok(Self {
+            block,
+            len,
+            device: device.clone(),
+            last: None,
+            tag,
+        })
+    }
+
+    /// The type of the elements.
+    pub fn data_type(&self) -> DataType {
+        T::type_of(self.tag)
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Enqueues a copy of `source`, which must have the same length and type, on its stream.
+    pub fn download<'a>(&mut self, source: impl Into<DeviceSlice<'a, T>>) -> Result<()> {
+        let source = source.into();
+        transfer::expect_equal_types(source.data_type(), self.data_type())?;
+        expect_equal_lengths(source.len(), self.len)?;
+        // All of it is overwritten, so the failure of a transfer that has ended no longer matters.
+        let ended = self
+            .last()?
+            .map_or(Ok(true), |last| last.marker().is_reached())?;
+        self.chain(source.stream(), !ended)?;
+        // SAFETY: the lengths are equal, the copy is chained, and `wait` waits for it.
+        self.last = Some(unsafe { transfer::device_to_block(source.as_bytes(), &mut self.block) }?);
+        Ok(())
+    }
+
+    /// Enqueues a copy into `destination`, of the same length and type, on its stream.
+    pub fn upload<'a>(&mut self, destination: impl Into<DeviceSliceMut<'a, T>>) -> Result<()> {
+        let destination = destination.into();
+        transfer::expect_equal_types(self.data_type(), destination.data_type())?;
+        expect_equal_lengths(self.len, destination.len())?;
+        self.chain(destination.stream(), true)?;
+        // SAFETY: as in `download`.
+        self.last =
+            Some(unsafe { transfer::block_to_device(&mut self.block, destination.as_bytes()) }?);
+        Ok(())
+    }
+
+    /// Like [`wait`](PinnedBuffer::wait), but gives the elements' bytes.
+    pub fn wait_bytes(&mut self) -> Result<&mut [u8]> {
+        self.finish(Event::wait)?;
+        let bytes = self.len * self.data_type().size();
+        // SAFETY: as in `wait`, and any bytes are valid elements.
+        Ok(unsafe { slice::from_raw_parts_mut(self.block.ptr.0, bytes) })
     }
 
     /// Waits until failed transfers have ended, then clears the failure, as [`Stream::recover`]
@@ -131,10 +160,10 @@ impl<T: Element> PinnedBuffer<T> {
     }
 }
 
-impl<T: Element> fmt::Debug for PinnedBuffer<T> {
+impl<T: AnyElement> fmt::Debug for PinnedBuffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("PinnedBuffer")
-            .field("type", &T::TYPE)
+            .field("type", &self.data_type())
             .field("len", &self.len)
             .finish_non_exhaustive()
     }

@@ -1,16 +1,18 @@
+use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
 
 use super::transfer;
 use crate::native::Ptr;
-use crate::{DataType, Element, Error, Result, Stream};
+use crate::{AnyElement, DataType, DynSlice, Element, Error, Result, Stream};
 
 /// A view of device memory for reading, like `&[T]`, with the stream that orders its use.
 #[derive(Clone, Copy)]
-pub struct DeviceSlice<'a, T: Element> {
-    ptr: Ptr<*mut T>,
+pub struct DeviceSlice<'a, T: AnyElement> {
+    ptr: Ptr<*mut u8>,
     len: usize,
+    tag: T::Tag,
     stream: &'a Stream,
     memory: PhantomData<&'a [T]>,
 }
@@ -28,17 +30,98 @@ impl<'a, T: Element> DeviceSlice<'a, T> {
     /// open to their devices (`cudaMemPoolSetAccess`).
     pub unsafe fn from_raw_parts(stream: &'a Stream, ptr: *const T, len: usize) -> Self {
         const { DataType::of::<T>() };
+        // SAFETY: the caller vouches for the memory.
+        unsafe { Self::tagged(stream, ptr.cast(), len, ()) }
+    }
+
+    /// Waits for the stream and copies the elements to the host.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Event::wait`](crate::Event::wait): data that a failed collective may have touched
+    /// is never returned. [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the host has no room.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        transfer::download(*self)
+    }
+}
+
+impl<'a> DynSlice<'a> {
+    /// A view of `len` elements of `data_type` in memory that something else owns.
+    ///
+    /// # Safety
+    ///
+    /// As for [`from_raw_parts`](DeviceSlice::from_raw_parts).
+    pub unsafe fn from_raw_parts_of(
+        stream: &'a Stream,
+        data_type: DataType,
+        ptr: *const c_void,
+        len: usize,
+    ) -> Self {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { Self::tagged(stream, ptr.cast(), len, data_type) }
+    }
+
+    /// The view with its type known to the compiler, or
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if it does not hold `U`.
+    pub fn downcast<U: Element>(self) -> Result<DeviceSlice<'a, U>> {
+        if self.tag != DataType::of::<U>() {
+            let message = format!("the view holds {}, not {}", self.tag, U::TYPE);
+            return Err(Error::invalid(message));
+        }
+        Ok(self.retagged(self.len, ()))
+    }
+}
+
+impl<'a, T: AnyElement> DeviceSlice<'a, T> {
+    /// # Safety
+    ///
+    /// As for `from_raw_parts`, with elements of the type that `tag` stands for.
+    #[inline(always)]
+    pub(crate) unsafe fn tagged(
+        stream: &'a Stream,
+        ptr: *const u8,
+        len: usize,
+        tag: T::Tag,
+    ) -> Self {
         Self {
             ptr: Ptr(ptr.cast_mut()),
             len,
+            tag,
             stream,
             memory: PhantomData,
         }
     }
 
+    /// The same memory as a view of another stream.
+    ///
+    /// # Safety
+    ///
+    /// As for `from_raw_parts`.
+    pub(crate) unsafe fn on(self, stream: &'a Stream) -> Self {
+        Self { stream, ..self }
+    }
+
+    /// `len` elements of the new type must be the same bytes.
+    #[inline(always)]
+    fn retagged<U: AnyElement>(self, len: usize, tag: U::Tag) -> DeviceSlice<'a, U> {
+        DeviceSlice {
+            ptr: self.ptr,
+            len,
+            tag,
+            stream: self.stream,
+            memory: PhantomData,
+        }
+    }
+
     /// The device address of the first element. It may be null if the view is empty.
-    pub fn as_ptr(&self) -> *const T {
-        self.ptr.0
+    pub fn as_ptr(&self) -> *const T::Pointee {
+        self.ptr.0.cast()
+    }
+
+    /// The type of the elements.
+    #[inline(always)]
+    pub fn data_type(&self) -> DataType {
+        T::type_of(self.tag)
     }
 
     /// The number of elements.
@@ -82,7 +165,7 @@ impl<'a, T: Element> DeviceSlice<'a, T> {
             self.len
         );
         Self {
-            ptr: Ptr(self.ptr.0.wrapping_add(start)),
+            ptr: Ptr(self.ptr.0.wrapping_add(start * self.data_type().size())),
             len: end - start,
             ..self
         }
@@ -95,12 +178,16 @@ impl<'a, T: Element> DeviceSlice<'a, T> {
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the address or the size in bytes
     /// is not a multiple of the size of `U`.
     pub fn cast<U: Element>(self) -> Result<DeviceSlice<'a, U>> {
-        let (bytes, size) = (self.len * size_of::<T>(), DataType::of::<U>().size());
+        self.cast_to(DataType::of::<U>())?.downcast()
+    }
+
+    /// The same bytes as elements of `data_type`. It fails as [`cast`](Self::cast) does.
+    pub fn cast_to(self, data_type: DataType) -> Result<DynSlice<'a>> {
+        let (bytes, size) = (self.as_bytes().len, data_type.size());
         let refuse = |why: String| {
             Err(Error::invalid(format!(
-                "a view of {} cannot be cast to {}: {why}",
-                T::TYPE,
-                U::TYPE
+                "a view of {} cannot be cast to {data_type}: {why}",
+                self.data_type(),
             )))
         };
         if !bytes.is_multiple_of(size) {
@@ -109,40 +196,42 @@ impl<'a, T: Element> DeviceSlice<'a, T> {
         if !self.ptr.0.addr().is_multiple_of(size) {
             return refuse(format!("its address is not aligned to {size} bytes"));
         }
-        Ok(DeviceSlice {
-            ptr: Ptr(self.ptr.0.cast()),
-            len: bytes / size,
-            stream: self.stream,
-            memory: PhantomData,
-        })
+        Ok(self.retagged(bytes / size, data_type))
     }
 
-    /// Waits for the stream and copies the elements to the host.
-    ///
-    /// # Errors
-    ///
-    /// Those of [`Event::wait`](crate::Event::wait): data that a failed collective may have touched
-    /// is never returned. [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the host has no room.
-    pub fn to_vec(&self) -> Result<Vec<T>> {
-        transfer::download(*self)
+    /// The same memory as bytes.
+    pub fn as_bytes(self) -> DeviceSlice<'a, u8> {
+        self.retagged(self.len * self.data_type().size(), ())
+    }
+
+    /// The same elements, with their type kept at run time.
+    #[inline(always)]
+    pub fn into_dyn(self) -> DynSlice<'a> {
+        self.retagged(self.len, self.data_type())
+    }
+
+    /// Waits for the stream and copies the elements' bytes to the host. It fails as
+    /// [`to_vec`](DeviceSlice::to_vec) does.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        self.as_bytes().to_vec()
     }
 
     pub(super) fn describe(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct(name)
-            .field("type", &T::TYPE)
+            .field("type", &self.data_type())
             .field("len", &self.len)
             .field("stream", self.stream)
             .finish()
     }
 }
 
-impl<'a, T: Element> From<&DeviceSlice<'a, T>> for DeviceSlice<'a, T> {
+impl<'a, T: AnyElement> From<&DeviceSlice<'a, T>> for DeviceSlice<'a, T> {
     fn from(view: &Self) -> Self {
         *view
     }
 }
 
-impl<T: Element> fmt::Debug for DeviceSlice<'_, T> {
+impl<T: AnyElement> fmt::Debug for DeviceSlice<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.describe("DeviceSlice", f)
     }

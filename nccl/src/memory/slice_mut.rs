@@ -1,15 +1,16 @@
+use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
 
 use super::transfer;
-use crate::{DeviceSlice, Element, Result, Stream};
+use crate::{AnyElement, DataType, DeviceSlice, DynSlice, DynSliceMut, Element, Result, Stream};
 
 /// A view of device memory for writing, like `&mut [T]`, with the stream that orders its use.
 ///
 /// Methods that narrow the view consume it, so that their result lives as long as the memory. Call
 /// them on [`view_mut`](Self::view_mut) to keep the original.
-pub struct DeviceSliceMut<'a, T: Element> {
+pub struct DeviceSliceMut<'a, T: AnyElement> {
     /// Never copied out with the lifetime `'a` while `self` lives on.
     whole: DeviceSlice<'a, T>,
     memory: PhantomData<&'a mut [T]>,
@@ -27,8 +28,54 @@ impl<'a, T: Element> DeviceSliceMut<'a, T> {
         Self::exclusive(unsafe { DeviceSlice::from_raw_parts(stream, ptr, len) })
     }
 
+    /// Waits for the stream and copies the elements to the host. It fails as
+    /// [`DeviceSlice::to_vec`] does.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        self.whole.to_vec()
+    }
+
+    /// Enqueues a copy of `values`, which must have the same length. They are staged in page-locked
+    /// memory first, so the host does not wait for the device.
+    pub fn copy_from_host(&mut self, values: &[T]) -> Result<()> {
+        transfer::upload(values, self.view_mut())
+    }
+}
+
+impl<'a> DynSliceMut<'a> {
+    /// A view of `len` elements of `data_type` in memory that something else owns.
+    ///
+    /// # Safety
+    ///
+    /// As for [`from_raw_parts`](DeviceSliceMut::from_raw_parts).
+    pub unsafe fn from_raw_parts_of(
+        stream: &'a Stream,
+        data_type: DataType,
+        ptr: *mut c_void,
+        len: usize,
+    ) -> Self {
+        // SAFETY: the caller promises more than a shared view needs.
+        Self::exclusive(unsafe { DynSlice::from_raw_parts_of(stream, data_type, ptr, len) })
+    }
+
+    /// The view with its type known to the compiler. It fails as [`DynSlice::downcast`] does.
+    pub fn downcast<U: Element>(self) -> Result<DeviceSliceMut<'a, U>> {
+        self.whole.downcast().map(DeviceSliceMut::exclusive)
+    }
+}
+
+impl<'a, T: AnyElement> DeviceSliceMut<'a, T> {
+    /// The same memory as a view of another stream.
+    ///
+    /// # Safety
+    ///
+    /// As for `from_raw_parts`.
+    pub(crate) unsafe fn on(self, stream: &'a Stream) -> Self {
+        // SAFETY: the caller promises more than a shared view needs.
+        Self::exclusive(unsafe { self.whole.on(stream) })
+    }
+
     /// `whole` must be cut from an exclusive view that is consumed or reborrowed for `'a`.
-    fn exclusive(whole: DeviceSlice<'a, T>) -> Self {
+    pub(super) fn exclusive(whole: DeviceSlice<'a, T>) -> Self {
         Self {
             whole,
             memory: PhantomData,
@@ -36,8 +83,14 @@ impl<'a, T: Element> DeviceSliceMut<'a, T> {
     }
 
     /// The device address of the first element. It may be null if the view is empty.
-    pub fn as_mut_ptr(&mut self) -> *mut T {
+    pub fn as_mut_ptr(&mut self) -> *mut T::Pointee {
         self.whole.as_ptr().cast_mut()
+    }
+
+    /// The type of the elements.
+    #[inline(always)]
+    pub fn data_type(&self) -> DataType {
+        self.whole.data_type()
     }
 
     /// The number of elements.
@@ -110,50 +163,66 @@ impl<'a, T: Element> DeviceSliceMut<'a, T> {
         self.whole.cast().map(DeviceSliceMut::exclusive)
     }
 
-    /// Waits for the stream and copies the elements to the host. It fails as
-    /// [`DeviceSlice::to_vec`] does.
-    pub fn to_vec(&self) -> Result<Vec<T>> {
-        self.whole.to_vec()
+    /// The same bytes as elements of `data_type`. It fails as [`DeviceSlice::cast`] does.
+    pub fn cast_to(self, data_type: DataType) -> Result<DynSliceMut<'a>> {
+        self.whole.cast_to(data_type).map(DeviceSliceMut::exclusive)
     }
 
-    /// Enqueues a copy of `source`, which must have the same length and stream.
+    /// The same memory as bytes.
+    pub fn as_bytes(self) -> DeviceSliceMut<'a, u8> {
+        DeviceSliceMut::exclusive(self.whole.as_bytes())
+    }
+
+    /// The same elements, with their type kept at run time.
+    #[inline(always)]
+    pub fn into_dyn(self) -> DynSliceMut<'a> {
+        DeviceSliceMut::exclusive(self.whole.into_dyn())
+    }
+
+    /// Waits for the stream and copies the elements' bytes to the host. It fails as
+    /// [`DeviceSlice::to_vec`] does.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        self.whole.to_bytes()
+    }
+
+    /// Like [`copy_from_host`](DeviceSliceMut::copy_from_host), from the bytes of all elements.
+    pub fn copy_from_host_bytes(&mut self, bytes: &[u8]) -> Result<()> {
+        super::expect_equal_lengths(transfer::count_in(bytes, self.data_type())?, self.len())?;
+        transfer::upload(bytes, self.view_mut().as_bytes())
+    }
+
+    /// Enqueues a copy of `source`, which must have the same length, type and stream.
     #[doc(alias = "cudaMemcpyAsync")]
     pub fn copy_from<'b>(&mut self, source: impl Into<DeviceSlice<'b, T>>) -> Result<()> {
         transfer::within_device(source.into(), self.view_mut())
     }
 
-    /// Enqueues a copy of `values`, which must have the same length. They are staged in page-locked
-    /// memory first, so the host does not wait for the device.
-    pub fn copy_from_host(&mut self, values: &[T]) -> Result<()> {
-        transfer::upload(values, self.view_mut())
-    }
-
-    /// Enqueues setting every element to `value`.
+    /// Enqueues setting every element to `value`, which must be of their type.
     #[doc(alias = "cudaMemsetAsync")]
     pub fn fill(&mut self, value: T) -> Result<()> {
-        transfer::fill(self.view_mut(), value)
+        transfer::fill(self.view_mut().into_dyn(), value.into())
     }
 }
 
-impl<'a, T: Element> From<DeviceSliceMut<'a, T>> for DeviceSlice<'a, T> {
+impl<'a, T: AnyElement> From<DeviceSliceMut<'a, T>> for DeviceSlice<'a, T> {
     fn from(view: DeviceSliceMut<'a, T>) -> Self {
         view.whole
     }
 }
 
-impl<'a, T: Element> From<&'a DeviceSliceMut<'_, T>> for DeviceSlice<'a, T> {
+impl<'a, T: AnyElement> From<&'a DeviceSliceMut<'_, T>> for DeviceSlice<'a, T> {
     fn from(view: &'a DeviceSliceMut<'_, T>) -> Self {
         view.view()
     }
 }
 
-impl<'a, T: Element> From<&'a mut DeviceSliceMut<'_, T>> for DeviceSliceMut<'a, T> {
+impl<'a, T: AnyElement> From<&'a mut DeviceSliceMut<'_, T>> for DeviceSliceMut<'a, T> {
     fn from(view: &'a mut DeviceSliceMut<'_, T>) -> Self {
         view.view_mut()
     }
 }
 
-impl<T: Element> fmt::Debug for DeviceSliceMut<'_, T> {
+impl<T: AnyElement> fmt::Debug for DeviceSliceMut<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.whole.describe("DeviceSliceMut", f)
     }

@@ -10,10 +10,45 @@ use cuda_sys::{
 use super::host::{Block, Usage};
 use crate::element::as_bytes;
 use crate::native::cuda;
-use crate::{DeviceSlice, DeviceSliceMut, Element, Error, ErrorKind, Event, Result, Stream};
+use crate::{
+    AnyElement, DataType, DeviceSlice, DeviceSliceMut, Dyn, DynSliceMut, Element, Error, ErrorKind,
+    Event, Result, Stream,
+};
 
 /// The most bytes staged at a time.
 const STAGE_BYTES: usize = 8 << 20;
+
+/// The bytes that `len` elements take, if that fits an address space.
+pub(super) fn bytes_of(data_type: DataType, len: usize) -> Result<usize> {
+    len.checked_mul(data_type.size())
+        .filter(|&bytes| isize::try_from(bytes).is_ok())
+        .ok_or_else(|| {
+            Error::new(
+                ErrorKind::OutOfMemory,
+                format!("{len} elements of {data_type} do not fit in any memory"),
+            )
+        })
+}
+
+/// How many elements `bytes` are.
+pub(super) fn count_in(bytes: &[u8], data_type: DataType) -> Result<usize> {
+    let (len, size) = (bytes.len(), data_type.size());
+    if len.is_multiple_of(size) {
+        return Ok(len / size);
+    }
+    Err(Error::invalid(format!(
+        "{len} bytes are not a whole number of {data_type}, which takes {size}"
+    )))
+}
+
+pub(super) fn expect_equal_types(source: DataType, destination: DataType) -> Result<()> {
+    if source == destination {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "the source of the copy holds {source}, but its destination holds {destination}"
+    )))
+}
 
 /// # Safety
 ///
@@ -85,17 +120,18 @@ pub(super) unsafe fn block_to_device<T: Element>(
     unsafe { copy_with(block, dst.stream(), ranges, cudaMemcpyHostToDevice) }
 }
 
-pub(super) fn within_device<T: Element>(
+pub(super) fn within_device<T: AnyElement>(
     src: DeviceSlice<'_, T>,
     mut dst: DeviceSliceMut<'_, T>,
 ) -> Result<()> {
+    expect_equal_types(src.data_type(), dst.data_type())?;
     super::expect_equal_lengths(src.len(), dst.len())?;
     if src.stream() != dst.stream() {
         return Err(Error::invalid(
             "the source and the destination of the copy belong to different streams; lend one with Stream::overlap",
         ));
     }
-    let bytes = src.len() * size_of::<T>();
+    let bytes = src.as_bytes().len();
     // SAFETY: both views are that long and of this stream, and the exclusive one overlaps no other.
     unsafe {
         copy(
@@ -152,8 +188,8 @@ pub(super) fn download<T: Element>(src: DeviceSlice<'_, T>) -> Result<Vec<T>> {
 }
 
 /// Sets every byte.
-pub(super) fn set_bytes<T: Element>(mut dst: DeviceSliceMut<'_, T>, byte: u8) -> Result<()> {
-    let (ptr, bytes) = (dst.as_mut_ptr(), dst.len() * size_of::<T>());
+pub(super) fn set_bytes<T: AnyElement>(mut dst: DeviceSliceMut<'_, T>, byte: u8) -> Result<()> {
+    let (ptr, bytes) = (dst.as_mut_ptr(), dst.view().as_bytes().len());
     dst.stream().state.enqueue(|context, raw| match bytes {
         0 => Ok(()),
         // SAFETY: the view may be written on its stream.
@@ -167,12 +203,19 @@ pub(super) fn set_bytes<T: Element>(mut dst: DeviceSliceMut<'_, T>, byte: u8) ->
 }
 
 /// cudart sets only bytes, so any other value is uploaded once and then doubled on the device.
-pub(super) fn fill<T: Element>(mut dst: DeviceSliceMut<'_, T>, value: T) -> Result<()> {
-    let seed = [value; 512];
-    let bytes = as_bytes(&seed[..1]);
+pub(super) fn fill(dst: DynSliceMut<'_>, value: Dyn) -> Result<()> {
+    if value.data_type() != dst.data_type() {
+        return Err(Error::invalid(format!(
+            "a view of {} cannot be filled with a value of {}",
+            dst.data_type(),
+            value.data_type()
+        )));
+    }
+    let (mut dst, bytes) = (dst.as_bytes(), value.as_bytes());
     if bytes.iter().all(|&byte| byte == bytes[0]) {
         return set_bytes(dst, bytes[0]);
     }
+    let seed = bytes.repeat(512);
     let mut filled = dst.len().min(seed.len());
     upload(&seed[..filled], dst.view_mut().slice(..filled))?;
     while filled < dst.len() {

@@ -1,7 +1,7 @@
 //! The ops of a communicator.
 
 use super::draft::{Draft, Flaw, Plan};
-use crate::{Communicator, DeviceSlice, DeviceSliceMut, Element, Op, OpKind, Reduction, Stream};
+use crate::{AnyElement, Communicator, DeviceSlice, DeviceSliceMut, Op, OpKind, Reduction, Stream};
 
 /// Each method makes an [`Op`], which checks its arguments and does nothing until it is enqueued.
 ///
@@ -11,6 +11,8 @@ use crate::{Communicator, DeviceSlice, DeviceSliceMut, Element, Op, OpKind, Redu
 /// | `dst`, `buffer` | `&mut DeviceBuffer`, `DeviceSliceMut` or `&mut DeviceSliceMut` |
 /// | `reduction` | a [`ReduceOp`](crate::ReduceOp) or a [`PreMulSum`](crate::PreMulSum) |
 ///
+/// Views may be typed or [dynamic](crate::DynBuffer); those of one op are of one sort and type.
+///
 /// A buffer with a *chunk per rank* is [`size`](Self::size) equal parts, in rank order. An
 /// `Option` is needed on the root only; on other ranks it is checked if given, but not accessed.
 impl Communicator {
@@ -18,7 +20,7 @@ impl Communicator {
     #[doc(alias = "ncclAllReduce")]
     #[track_caller]
     #[inline(always)]
-    pub fn all_reduce<'a, T: Element>(
+    pub fn all_reduce<'a, T: AnyElement>(
         &'a self,
         src: impl Into<DeviceSlice<'a, T>>,
         dst: impl Into<DeviceSliceMut<'a, T>>,
@@ -32,7 +34,7 @@ impl Communicator {
     /// Reduces `buffer` over all ranks, into itself.
     #[track_caller]
     #[inline(always)]
-    pub fn all_reduce_in_place<'a, T: Element>(
+    pub fn all_reduce_in_place<'a, T: AnyElement>(
         &'a self,
         buffer: impl Into<DeviceSliceMut<'a, T>>,
         reduction: impl Reduction<T> + 'a,
@@ -46,7 +48,7 @@ impl Communicator {
     #[doc(alias = "ncclAllGather")]
     #[track_caller]
     #[inline(always)]
-    pub fn all_gather<'a, T: Element>(
+    pub fn all_gather<'a, T: AnyElement>(
         &'a self,
         src: impl Into<DeviceSlice<'a, T>>,
         dst: impl Into<DeviceSliceMut<'a, T>>,
@@ -61,7 +63,7 @@ impl Communicator {
     /// Fills each chunk of `buffer` from the rank that it stands for. The input is this rank's chunk.
     #[track_caller]
     #[inline(always)]
-    pub fn all_gather_in_place<'a, T: Element>(
+    pub fn all_gather_in_place<'a, T: AnyElement>(
         &'a self,
         buffer: impl Into<DeviceSliceMut<'a, T>>,
     ) -> Op<'a> {
@@ -73,7 +75,7 @@ impl Communicator {
     #[doc(alias = "ncclReduceScatter")]
     #[track_caller]
     #[inline(always)]
-    pub fn reduce_scatter<'a, T: Element>(
+    pub fn reduce_scatter<'a, T: AnyElement>(
         &'a self,
         src: impl Into<DeviceSlice<'a, T>>,
         dst: impl Into<DeviceSliceMut<'a, T>>,
@@ -87,7 +89,7 @@ impl Communicator {
     /// Reduces this rank's chunk of `buffer` over all ranks. The other chunks stay as they are.
     #[track_caller]
     #[inline(always)]
-    pub fn reduce_scatter_in_place<'a, T: Element>(
+    pub fn reduce_scatter_in_place<'a, T: AnyElement>(
         &'a self,
         buffer: impl Into<DeviceSliceMut<'a, T>>,
         reduction: impl Reduction<T> + 'a,
@@ -101,7 +103,7 @@ impl Communicator {
     #[doc(alias = "ncclBroadcast")]
     #[track_caller]
     #[inline(always)]
-    pub fn broadcast<'a, T: Element>(
+    pub fn broadcast<'a, T: AnyElement>(
         &'a self,
         src: Option<DeviceSlice<'a, T>>,
         dst: impl Into<DeviceSliceMut<'a, T>>,
@@ -119,7 +121,7 @@ impl Communicator {
     #[doc(alias = "ncclBcast")]
     #[track_caller]
     #[inline(always)]
-    pub fn broadcast_in_place<'a, T: Element>(
+    pub fn broadcast_in_place<'a, T: AnyElement>(
         &'a self,
         buffer: impl Into<DeviceSliceMut<'a, T>>,
         root: usize,
@@ -131,7 +133,7 @@ impl Communicator {
     #[doc(alias = "ncclReduce")]
     #[track_caller]
     #[inline(always)]
-    pub fn reduce<'a, T: Element>(
+    pub fn reduce<'a, T: AnyElement>(
         &'a self,
         src: impl Into<DeviceSlice<'a, T>>,
         dst: Option<DeviceSliceMut<'a, T>>,
@@ -151,7 +153,7 @@ impl Communicator {
     /// Reduces `buffer` over all ranks into the root's. Those of the other ranks stay as they are.
     #[track_caller]
     #[inline(always)]
-    pub fn reduce_in_place<'a, T: Element>(
+    pub fn reduce_in_place<'a, T: AnyElement>(
         &'a self,
         buffer: impl Into<DeviceSliceMut<'a, T>>,
         reduction: impl Reduction<T> + 'a,
@@ -166,7 +168,7 @@ impl Communicator {
     #[doc(alias = "ncclGather")]
     #[track_caller]
     #[inline(always)]
-    pub fn gather<'a, T: Element>(
+    pub fn gather<'a, T: AnyElement>(
         &'a self,
         src: impl Into<DeviceSlice<'a, T>>,
         dst: Option<DeviceSliceMut<'a, T>>,
@@ -183,7 +185,7 @@ impl Communicator {
     /// Copies each rank's own chunk of `buffer` into the same chunk of the root's.
     #[track_caller]
     #[inline(always)]
-    pub fn gather_in_place<'a, T: Element>(
+    pub fn gather_in_place<'a, T: AnyElement>(
         &'a self,
         buffer: impl Into<DeviceSliceMut<'a, T>>,
         root: usize,
@@ -195,7 +197,7 @@ impl Communicator {
     #[doc(alias = "ncclScatter")]
     #[track_caller]
     #[inline(always)]
-    pub fn scatter<'a, T: Element>(
+    pub fn scatter<'a, T: AnyElement>(
         &'a self,
         src: Option<DeviceSlice<'a, T>>,
         dst: impl Into<DeviceSliceMut<'a, T>>,
@@ -212,7 +214,7 @@ impl Communicator {
     /// Copies each chunk of the root's `buffer` into the same chunk of the rank that it stands for.
     #[track_caller]
     #[inline(always)]
-    pub fn scatter_in_place<'a, T: Element>(
+    pub fn scatter_in_place<'a, T: AnyElement>(
         &'a self,
         buffer: impl Into<DeviceSliceMut<'a, T>>,
         root: usize,
@@ -225,7 +227,7 @@ impl Communicator {
     #[doc(alias = "ncclAlltoAll")]
     #[track_caller]
     #[inline(always)]
-    pub fn all_to_all<'a, T: Element>(
+    pub fn all_to_all<'a, T: AnyElement>(
         &'a self,
         src: impl Into<DeviceSlice<'a, T>>,
         dst: impl Into<DeviceSliceMut<'a, T>>,
@@ -245,7 +247,7 @@ impl Communicator {
     #[doc(alias = "ncclSend")]
     #[track_caller]
     #[inline(always)]
-    pub fn send<'a, T: Element>(
+    pub fn send<'a, T: AnyElement>(
         &'a self,
         src: impl Into<DeviceSlice<'a, T>>,
         peer: usize,
@@ -257,7 +259,7 @@ impl Communicator {
     #[doc(alias = "ncclRecv")]
     #[track_caller]
     #[inline(always)]
-    pub fn recv<'a, T: Element>(
+    pub fn recv<'a, T: AnyElement>(
         &'a self,
         dst: impl Into<DeviceSliceMut<'a, T>>,
         peer: usize,
@@ -269,6 +271,6 @@ impl Communicator {
     /// all-reduce that sums one `u8`.
     #[track_caller]
     pub fn barrier<'a>(&'a self, stream: &'a Stream) -> Op<'a> {
-        Draft::<u8>::new(self, OpKind::Barrier).finish(Plan::scratch(stream))
+        Draft::new(self, OpKind::Barrier).finish(Plan::scratch(stream))
     }
 }

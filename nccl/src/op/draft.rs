@@ -1,7 +1,6 @@
 //! The checks that make an op safe to hand to NCCL, which is never told a buffer's length. They are
 //! inlined, so that what is known at the call site costs nothing.
 
-use std::marker::PhantomData;
 use std::panic::Location;
 use std::ptr;
 use std::sync::Arc;
@@ -10,15 +9,14 @@ use super::{Call, Op, OpKind, Signature, subject};
 use crate::comm::Core;
 use crate::native::Ptr;
 use crate::{
-    Communicator, DataType, DeviceSlice, DeviceSliceMut, Element, Error, Reduction, Stream,
+    AnyElement, Communicator, DataType, DeviceSlice, DeviceSliceMut, Dyn, Error, Reduction, Stream,
 };
 
-/// An op being put together from views of `T`.
-pub(super) struct Draft<'a, T> {
+/// An op being put together.
+pub(super) struct Draft<'a> {
     core: &'a Arc<Core>,
     signature: Signature,
-    scalar: u64,
-    element: PhantomData<T>,
+    scalar: Option<Dyn>,
 }
 
 /// Why an op is refused. It becomes text only then.
@@ -38,39 +36,56 @@ pub(super) enum Flaw {
     },
     Indivisible(usize),
     TwoStreams,
-    Misaligned,
+    TwoTypes {
+        input: DataType,
+        output: DataType,
+    },
+    ScalarType {
+        scalar: DataType,
+        buffers: DataType,
+    },
+    Misaligned(DataType),
 }
 
 /// The memory of an op that passed its checks.
-pub(super) struct Plan<'a, T> {
+pub(super) struct Plan<'a> {
     stream: &'a Stream,
-    send: *const T,
-    recv: *mut T,
+    send: *const u8,
+    recv: *mut u8,
+    data_type: DataType,
     count: usize,
 }
 
-pub(super) type Checked<'a, T> = Result<Plan<'a, T>, Flaw>;
+pub(super) type Checked<'a> = Result<Plan<'a>, Flaw>;
 
-impl<'a, T: Element> Plan<'a, T> {
+impl<'a> Plan<'a> {
     #[inline(always)]
-    pub fn between(
+    pub fn between<T: AnyElement>(
         src: DeviceSlice<'a, T>,
         mut dst: DeviceSliceMut<'a, T>,
         count: usize,
-    ) -> Checked<'a, T> {
+    ) -> Checked<'a> {
+        let (input, output) = (src.data_type(), dst.data_type());
+        if input != output {
+            return Err(Flaw::TwoTypes { input, output });
+        }
         if src.stream() != dst.stream() {
             return Err(Flaw::TwoStreams);
         }
         Ok(Self {
             stream: src.stream(),
-            send: src.as_ptr(),
-            recv: dst.as_mut_ptr(),
+            data_type: src.data_type(),
+            send: src.as_ptr().cast(),
+            recv: dst.as_mut_ptr().cast(),
             count,
         })
     }
 
     #[inline(always)]
-    pub fn equal(src: DeviceSlice<'a, T>, dst: DeviceSliceMut<'a, T>) -> Checked<'a, T> {
+    pub fn equal<T: AnyElement>(
+        src: DeviceSlice<'a, T>,
+        dst: DeviceSliceMut<'a, T>,
+    ) -> Checked<'a> {
         if src.len() != dst.len() {
             return Err(Flaw::Unequal {
                 input: src.len(),
@@ -82,22 +97,22 @@ impl<'a, T: Element> Plan<'a, T> {
 
     /// The output has a chunk like the input for each of `ranks`.
     #[inline(always)]
-    pub fn gathering(
+    pub fn gathering<T: AnyElement>(
         src: DeviceSlice<'a, T>,
         dst: DeviceSliceMut<'a, T>,
         ranks: usize,
-    ) -> Checked<'a, T> {
+    ) -> Checked<'a> {
         chunks("output", dst.len(), src.len(), ranks)?;
         Self::between(src, dst, src.len())
     }
 
     /// The input has a chunk like the output for each of `ranks`.
     #[inline(always)]
-    pub fn scattering(
+    pub fn scattering<T: AnyElement>(
         src: DeviceSlice<'a, T>,
         dst: DeviceSliceMut<'a, T>,
         ranks: usize,
-    ) -> Checked<'a, T> {
+    ) -> Checked<'a> {
         let count = dst.len();
         chunks("input", src.len(), count, ranks)?;
         Self::between(src, dst, count)
@@ -105,11 +120,11 @@ impl<'a, T: Element> Plan<'a, T> {
 
     /// Both have a chunk for each of `ranks`.
     #[inline(always)]
-    pub fn exchanging(
+    pub fn exchanging<T: AnyElement>(
         src: DeviceSlice<'a, T>,
         dst: DeviceSliceMut<'a, T>,
         ranks: usize,
-    ) -> Checked<'a, T> {
+    ) -> Checked<'a> {
         Ok(Self {
             count: chunk_len(src.len(), ranks)?,
             ..Self::equal(src, dst)?
@@ -117,42 +132,50 @@ impl<'a, T: Element> Plan<'a, T> {
     }
 
     #[inline(always)]
-    pub fn input_only(src: DeviceSlice<'a, T>) -> Checked<'a, T> {
+    pub fn input_only<T: AnyElement>(src: DeviceSlice<'a, T>) -> Checked<'a> {
         Ok(Self {
             stream: src.stream(),
-            send: src.as_ptr(),
+            data_type: src.data_type(),
+            send: src.as_ptr().cast(),
             recv: ptr::null_mut(),
             count: src.len(),
         })
     }
 
     #[inline(always)]
-    pub fn output_only(mut dst: DeviceSliceMut<'a, T>) -> Checked<'a, T> {
+    pub fn output_only<T: AnyElement>(mut dst: DeviceSliceMut<'a, T>) -> Checked<'a> {
         Ok(Self {
             stream: dst.stream(),
+            data_type: dst.data_type(),
             send: ptr::null(),
-            recv: dst.as_mut_ptr(),
+            recv: dst.as_mut_ptr().cast(),
             count: dst.len(),
         })
     }
 
     #[inline(always)]
-    pub fn in_place(mut buffer: DeviceSliceMut<'a, T>) -> Checked<'a, T> {
+    pub fn in_place<T: AnyElement>(mut buffer: DeviceSliceMut<'a, T>) -> Checked<'a> {
         Ok(Self {
             stream: buffer.stream(),
-            send: buffer.as_mut_ptr(),
-            recv: buffer.as_mut_ptr(),
+            data_type: buffer.data_type(),
+            send: buffer.as_mut_ptr().cast(),
+            recv: buffer.as_mut_ptr().cast(),
             count: buffer.len(),
         })
     }
 
     /// In place, with this rank's chunk as the input.
     #[inline(always)]
-    pub fn from_own_chunk(buffer: DeviceSliceMut<'a, T>, comm: &Communicator) -> Checked<'a, T> {
+    pub fn from_own_chunk<T: AnyElement>(
+        buffer: DeviceSliceMut<'a, T>,
+        comm: &Communicator,
+    ) -> Checked<'a> {
         let count = chunk_len(buffer.len(), comm.size())?;
         let whole = Self::in_place(buffer)?;
         Ok(Self {
-            send: whole.send.wrapping_add(comm.rank() * count),
+            send: whole
+                .send
+                .wrapping_add(comm.rank() * count * whole.data_type.size()),
             count,
             ..whole
         })
@@ -160,7 +183,10 @@ impl<'a, T: Element> Plan<'a, T> {
 
     /// In place, with this rank's chunk as the output.
     #[inline(always)]
-    pub fn to_own_chunk(buffer: DeviceSliceMut<'a, T>, comm: &Communicator) -> Checked<'a, T> {
+    pub fn to_own_chunk<T: AnyElement>(
+        buffer: DeviceSliceMut<'a, T>,
+        comm: &Communicator,
+    ) -> Checked<'a> {
         let plan = Self::from_own_chunk(buffer, comm)?;
         Ok(Self {
             send: plan.recv,
@@ -169,12 +195,28 @@ impl<'a, T: Element> Plan<'a, T> {
         })
     }
 
+    #[inline(always)]
+    fn fitting(self, scalar: Option<Dyn>) -> Checked<'a> {
+        let buffers = self.data_type;
+        if let Some(scalar) = scalar.map(|scalar| scalar.data_type())
+            && scalar != buffers
+        {
+            return Err(Flaw::ScalarType { scalar, buffers });
+        }
+        // Sizes are powers of two.
+        if (self.send.addr() | self.recv.addr()) & (buffers.size() - 1) != 0 {
+            return Err(Flaw::Misaligned(buffers));
+        }
+        Ok(self)
+    }
+
     /// One element, which is allocated when the op is issued.
-    pub fn scratch(stream: &'a Stream) -> Checked<'a, T> {
+    pub fn scratch(stream: &'a Stream) -> Checked<'a> {
         Ok(Self {
             stream,
             send: ptr::null(),
             recv: ptr::null_mut(),
+            data_type: DataType::U8,
             count: 1,
         })
     }
@@ -198,14 +240,13 @@ fn chunk_len(len: usize, ranks: usize) -> Result<usize, Flaw> {
     }
 }
 
-impl<'a, T: Element> Draft<'a, T> {
+impl<'a> Draft<'a> {
     #[track_caller]
     #[inline(always)]
     pub fn new(comm: &'a Communicator, kind: OpKind) -> Self {
-        let data_type = DataType::of::<T>();
         let signature = Signature {
             kind,
-            data_type,
+            data_type: DataType::U8,
             reduction: None,
             other_rank: 0,
             count: 0,
@@ -214,13 +255,12 @@ impl<'a, T: Element> Draft<'a, T> {
         Self {
             core: &comm.core,
             signature,
-            scalar: 0,
-            element: PhantomData,
+            scalar: None,
         }
     }
 
     #[inline(always)]
-    pub fn reducing(mut self, reduction: impl Reduction<T>) -> Self {
+    pub fn reducing<T: AnyElement>(mut self, reduction: impl Reduction<T>) -> Self {
         let (kind, scalar) = reduction.parts();
         (self.signature.reduction, self.scalar) = (Some(kind), scalar);
         self
@@ -228,7 +268,7 @@ impl<'a, T: Element> Draft<'a, T> {
 
     /// Finishes an op that has a root or a peer.
     #[inline(always)]
-    pub fn with(mut self, other_rank: usize, plan: Checked<'a, T>) -> Op<'a> {
+    pub fn with(mut self, other_rank: usize, plan: Checked<'a>) -> Op<'a> {
         self.signature.other_rank = other_rank as u32;
         let plan = if other_rank < self.core.size {
             plan
@@ -239,48 +279,41 @@ impl<'a, T: Element> Draft<'a, T> {
     }
 
     #[inline(always)]
-    pub fn finish(self, plan: Checked<'a, T>) -> Op<'a> {
+    pub fn finish(self, plan: Checked<'a>) -> Op<'a> {
         let Self {
             core,
             signature,
             scalar,
-            ..
         } = self;
-        let aligned = |plan: &Plan<'a, T>| {
-            (plan.send.addr() | plan.recv.addr()).is_multiple_of(size_of::<T>())
-        };
-        Op(
-            match plan.and_then(|plan| {
-                if aligned(&plan) {
-                    Ok(plan)
-                } else {
-                    Err(Flaw::Misaligned)
-                }
-            }) {
-                Ok(Plan {
+        Op(match plan.and_then(|plan| plan.fitting(scalar)) {
+            Ok(Plan {
+                stream,
+                send,
+                recv,
+                data_type,
+                count,
+            }) => {
+                let (send, recv) = (Ptr(send.cast_mut().cast()), Ptr(recv.cast()));
+                Ok(Call {
+                    core,
                     stream,
                     send,
                     recv,
-                    count,
-                }) => {
-                    let (send, recv) = (Ptr(send.cast_mut().cast()), Ptr(recv.cast()));
-                    Ok(Call {
-                        core,
-                        stream,
-                        send,
-                        recv,
-                        signature: Signature { count, ..signature },
-                        scalar,
-                        config: None,
-                    })
-                }
-                Err(flaw) => {
-                    // As in `Call::rebuilt`.
-                    let count = std::hint::black_box(0);
-                    Err(refusal(core, Signature { count, ..signature }, flaw))
-                }
-            },
-        )
+                    signature: Signature {
+                        count,
+                        data_type,
+                        ..signature
+                    },
+                    scalar: scalar.map_or(0, Dyn::word),
+                    config: None,
+                })
+            }
+            Err(flaw) => {
+                // As in `Call::rebuilt`.
+                let count = std::hint::black_box(0);
+                Err(refusal(core, Signature { count, ..signature }, flaw))
+            }
+        })
     }
 }
 
@@ -314,11 +347,17 @@ fn refusal(core: &Core, signature: Signature, flaw: Flaw) -> Error {
             "the input and the output belong to different streams; lend one with Stream::overlap"
                 .to_owned()
         }
-        Flaw::Misaligned => {
+        Flaw::TwoTypes { input, output } => {
+            format!("the output holds {output}, but the input holds {input}")
+        }
+        Flaw::ScalarType { scalar, buffers } => {
+            format!("the scalar of the PreMulSum is {scalar}, but the buffers hold {buffers}")
+        }
+        Flaw::Misaligned(data_type) => {
             format!(
                 "a buffer is not aligned to the {} bytes of {}",
-                signature.data_type.size(),
-                signature.data_type
+                data_type.size(),
+                data_type
             )
         }
     };
