@@ -14,6 +14,7 @@ use super::recorder::Recorder;
 use super::watch::Clocks;
 use crate::native::{Context, Libs, NcclFailure, Ptr, nccl, spawn};
 use crate::op::{Ready, Tally};
+use crate::profile::Attached;
 use crate::sync::Mutex;
 use crate::watchdog::Watchdog;
 use crate::{Config, Device, Error, ErrorKind, Result};
@@ -62,6 +63,7 @@ pub(crate) struct Issuer {
     /// The lane of the last op, if the next op there needs no special care; else that of no stream.
     pub shortcut: Arc<Lane>,
     pub tally: Tally,
+    pub profilers: Attached,
     /// How often each split or shrink was asked for; the key is the excluded ranks.
     pub derivations: HashMap<Vec<i32>, u64>,
 }
@@ -85,6 +87,7 @@ impl Core {
         let issuer = Issuer {
             shortcut: Lane::of_no_stream(),
             tally: Tally::new(size),
+            profilers: Attached::default(),
             derivations: HashMap::new(),
         };
         Self {

@@ -177,7 +177,7 @@ impl<'a, 'b> Batch<'a, 'b> {
         }
         self.members
             .iter_mut()
-            .try_for_each(|member| member.mark_start(watch))?;
+            .try_for_each(|member| member.mark_start(watch, self.calls))?;
         Ok(launches)
     }
 

@@ -7,9 +7,10 @@ use nccl_sys::{ncclDataType_t, ncclRedOp_t, ncclScalarHostImmediate, ncclUint8};
 
 use super::issue::Launch;
 use super::{Call, OpKind};
-use crate::comm::{Core, Lane, Span, Turn};
+use crate::comm::{Core, Lane, Pending, Span, Turn};
 use crate::memory::Allocation;
 use crate::native::{Marker, nccl};
+use crate::profile::Timers;
 use crate::{Error, Event, ReductionKind, Result, Stream};
 
 /// A communicator with ops in the batch.
@@ -19,6 +20,7 @@ pub(super) struct Member<'a> {
     pub lane: Arc<Lane>,
     /// Before the ops, if they are watched.
     start: Option<Marker>,
+    timers: Timers,
     /// What its barriers reduce.
     scratch: Option<Allocation>,
     operators: Operators<'a>,
@@ -42,6 +44,7 @@ impl<'a> Member<'a> {
             stream,
             lane,
             start: None,
+            timers: Timers::default(),
             scratch: None,
             operators: Operators {
                 core,
@@ -76,9 +79,17 @@ impl<'a> Member<'a> {
         Ok(launch)
     }
 
-    pub fn mark_start(&mut self, watch: bool) -> Result<()> {
+    pub fn mark_start(&mut self, watch: bool, calls: &[Call<'_>]) -> Result<()> {
         if (watch || self.core.config.watch_each_op) && !self.stream.state.is_capturing()? {
             self.start = Some(self.stream.state.mark()?);
+        }
+        if !self.turn.profilers.is_empty() {
+            let ranks = self.core.size;
+            let own = calls
+                .iter()
+                .filter(|call| Arc::ptr_eq(call.core, self.core));
+            let ops = own.map(|call| (call.signature.kind, call.signature.volume(ranks)));
+            self.timers = self.turn.profilers.start(self.stream, ranks, ops)?;
         }
         Ok(())
     }
@@ -90,6 +101,7 @@ impl<'a> Member<'a> {
             stream,
             lane,
             start,
+            timers,
             scratch,
             operators,
             mut turn,
@@ -99,6 +111,12 @@ impl<'a> Member<'a> {
         let mut event = None;
         if start.is_some() {
             lane.count_watched(sequence);
+        } else {
+            lane.count_unwatched(sequence);
+        }
+        // Before the event, so that the sample has finished when a wait for it returns.
+        timers.stop(stream, || Pending::on(core, &lane));
+        if start.is_some() {
             event = stream.record().ok();
         }
         match &event {
@@ -112,6 +130,7 @@ impl<'a> Member<'a> {
             None => lane.count_unwatched(sequence),
         }
         let ordinary = !core.config.watch_each_op
+            && turn.profilers.is_empty()
             && !core.is_nonblocking()
             && !core.needs_approval.load(Relaxed);
         if ordinary {

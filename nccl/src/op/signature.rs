@@ -50,6 +50,22 @@ const KINDS: [(OpKind, &str); 11] = [
 ];
 
 impl OpKind {
+    /// What nccl-tests multiplies an op's bytes per second by to get its *bus bandwidth*, which can
+    /// be compared with the speed of a link whatever the number of `ranks`.
+    pub fn bus_factor(self, ranks: usize) -> f64 {
+        let others = ranks.saturating_sub(1) as f64 / ranks.max(1) as f64;
+        match self {
+            Self::AllReduce => 2.0 * others,
+            _ if self.has_chunks() => others,
+            _ => 1.0,
+        }
+    }
+
+    /// Whether its larger buffer has a chunk per rank.
+    fn has_chunks(self) -> bool {
+        self.is_exchange() || matches!(self, Self::AllGather | Self::ReduceScatter)
+    }
+
     #[inline]
     pub(crate) fn is_rooted(self) -> bool {
         matches!(
@@ -130,6 +146,16 @@ impl Signature {
 
     pub fn bytes(&self) -> usize {
         self.count * self.data_type.size()
+    }
+
+    /// The bytes of the op's larger buffer, which bandwidths are based on.
+    pub fn volume(&self, ranks: usize) -> u64 {
+        let chunks = match self.kind {
+            OpKind::Barrier => 0,
+            kind if kind.has_chunks() => ranks,
+            _ => 1,
+        };
+        (self.bytes() as u64).saturating_mul(chunks as u64)
     }
 
     /// For example `1024 x f32, sum, root 2`.

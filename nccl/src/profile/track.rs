@@ -1,0 +1,177 @@
+//! One device's samples, from when they begin until the device has timed them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use super::ledger::{Ledger, Sample, Subject};
+use super::stamp::{Stamp, beside_captures};
+use crate::comm::Pending;
+use crate::native::Context;
+use crate::{Communicator, Device, Result, Stream};
+
+/// How far the host may run ahead of the device, in samples. Further ones go unmeasured.
+const MAX_UNFINISHED: usize = 1 << 14;
+
+/// CUDA gives differences as `f32` milliseconds, which are exact to 60 ns for this long.
+const ANCHOR_NANOS: i64 = 1_000_000_000;
+
+pub(super) struct Track {
+    context: Arc<Context>,
+    pub row: Row,
+    /// The size of the communicator that gave the row its rank.
+    ranks: usize,
+    unfinished: VecDeque<Stopped>,
+    spare: Vec<Stamp>,
+    /// A recent stamp, and its time on the device's clock, which starts at the first sample.
+    anchor: Option<(Stamp, i64)>,
+    /// An instant, and its nanoseconds since 1970.
+    born: (Instant, i64),
+}
+
+/// Where a device's samples go in a trace.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "json"), expect(dead_code))]
+pub(super) struct Row {
+    pub rank: usize,
+    pub device: usize,
+    /// When the device's clock started, in nanoseconds since 1970. No sample starts before it is
+    /// enqueued, so this is the latest time that any of them demands: exact once one has found its
+    /// stream idle, with no wait for the device.
+    pub origin: i64,
+}
+
+pub(super) struct Started {
+    subject: Subject,
+    start: Stamp,
+    enqueued: Instant,
+}
+
+struct Stopped {
+    started: Started,
+    end: Stamp,
+    stream: u64,
+    ops: Option<Pending>,
+}
+
+impl Track {
+    pub fn new(device: &Device) -> Self {
+        let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self {
+            context: device.context().clone(),
+            row: Row {
+                rank: device.ordinal(),
+                device: device.ordinal(),
+                origin: 0,
+            },
+            ranks: 0,
+            unfinished: VecDeque::new(),
+            spare: Vec::new(),
+            anchor: None,
+            born: (Instant::now(), since_1970.as_nanos() as i64),
+        }
+    }
+
+    pub fn is_of(&self, device: &Device) -> bool {
+        Arc::ptr_eq(&self.context, device.context())
+    }
+
+    /// The largest communicator is the likeliest to be the whole job.
+    pub fn name_after(&mut self, comm: &Communicator) {
+        if comm.size() > self.ranks {
+            (self.row.rank, self.ranks) = (comm.rank(), comm.size());
+        }
+    }
+
+    pub fn start(&mut self, stream: &Stream, subject: Subject) -> Result<Started> {
+        Ok(Started {
+            subject,
+            enqueued: Instant::now(),
+            start: Stamp::record(self.spare.pop(), stream)?,
+        })
+    }
+
+    /// Returns whether the sample will be measured.
+    pub fn stop(&mut self, started: Started, stream: &Stream, ops: Option<Pending>) -> bool {
+        if self.unfinished.len() >= MAX_UNFINISHED {
+            self.spare.push(started.start);
+            return false;
+        }
+        let Ok(end) = Stamp::record(self.spare.pop(), stream) else {
+            return false;
+        };
+        self.unfinished.push_back(Stopped {
+            started,
+            end,
+            stream: stream.state.id,
+            ops,
+        });
+        true
+    }
+
+    /// Books the samples before the first that has not finished.
+    pub fn collect_oldest(&mut self, index: usize, ledger: &mut Ledger) {
+        self.collect(index, ledger, false);
+    }
+
+    /// Books every sample that has finished.
+    pub fn collect_all(&mut self, index: usize, ledger: &mut Ledger) {
+        self.collect(index, ledger, true);
+    }
+
+    fn collect(&mut self, index: usize, ledger: &mut Ledger, all: bool) {
+        let context = self.context.clone();
+        if self.unfinished.is_empty() {
+            return;
+        }
+        let Ok(_entered) = context.enter() else {
+            return;
+        };
+        beside_captures(&context.libs, || {
+            for _ in 0..self.unfinished.len() {
+                let oldest = self.unfinished.pop_front().expect("one per round");
+                match oldest.end.is_reached() {
+                    Ok(false) if all => self.unfinished.push_back(oldest),
+                    Ok(false) => return self.unfinished.push_front(oldest),
+                    _ => {
+                        if self.book(oldest, index, ledger).is_err() {
+                            ledger.unmeasured += 1;
+                        }
+                    }
+                }
+            }
+        });
+    }
+
+    fn book(&mut self, stopped: Stopped, track: usize, ledger: &mut Ledger) -> Result<()> {
+        // A kernel that was stopped looks finished, and fast.
+        if let Some(failure) = stopped.ops.as_ref().and_then(Pending::failure) {
+            return Err(failure);
+        }
+        let Stopped { started, end, .. } = stopped;
+        let nanos = end.nanos_since(&started.start)?.max(0);
+        let start = match &self.anchor {
+            Some((anchor, time)) => time + started.start.nanos_since(anchor)?,
+            None => 0,
+        };
+        let enqueued = self.born.1 + (started.enqueued - self.born.0).as_nanos() as i64;
+        self.row.origin = self.row.origin.max(enqueued - start);
+
+        self.spare.push(end);
+        match self.anchor {
+            Some((_, time)) if start - time < ANCHOR_NANOS => self.spare.push(started.start),
+            _ => {
+                let old = self.anchor.replace((started.start, start));
+                self.spare.extend(old.map(|(stamp, _)| stamp));
+            }
+        }
+        let sample = Sample {
+            track,
+            stream: stopped.stream,
+            start,
+            time: Duration::from_nanos(nanos as u64),
+        };
+        ledger.book(&started.subject, sample);
+        Ok(())
+    }
+}
