@@ -4,6 +4,8 @@
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use cuda_sys::{cudaMemAccessDesc, cudaMemAccessFlagsProtReadWrite, cudaMemAllocationTypePinned};
 use cuda_sys::{
@@ -21,6 +23,8 @@ pub(crate) struct Pool {
     raw: Ptr<cudaMemPool_t>,
     /// All the device's memory, in bytes.
     capacity: usize,
+    /// Peers are let into the device's current pool as well.
+    shares_current: AtomicBool,
 }
 
 impl Pool {
@@ -43,6 +47,7 @@ impl Pool {
                 context: context.clone(),
                 raw: Ptr(raw),
                 capacity,
+                shares_current: AtomicBool::new(false),
             };
             // Else an allocation may wait for a free on another stream, unseen and with no deadline.
             let (attribute, mut off) = (cudaMemPoolReuseAllowInternalDependencies, 0 as c_int);
@@ -58,6 +63,27 @@ impl Pool {
     }
 
     fn open_to(&self, peer: &Context) -> Result<()> {
+        if self.shares_current.load(Acquire) {
+            self.grant(self.current()?, peer)?;
+        }
+        self.grant(self.raw.0, peer)
+    }
+
+    /// The pool that frameworks allocate from. It is not kept, since its owner may destroy it.
+    fn current(&self) -> Result<cudaMemPool_t> {
+        let (context, mut pool) = (&self.context, ptr::null_mut());
+        // SAFETY: the out-pointer is valid.
+        unsafe {
+            cuda!(
+                context.libs,
+                cudaDeviceGetMemPool(&mut pool, context.ordinal)
+            )
+        }?;
+        Ok(pool)
+    }
+
+    /// Lets `peer` use `pool`, which is this one or the current one, if it can reach the device.
+    fn grant(&self, pool: cudaMemPool_t, peer: &Context) -> Result<()> {
         let libs = &self.context.libs;
         let mut reachable = 0;
         // SAFETY: the out-pointer is valid.
@@ -75,7 +101,7 @@ impl Pool {
             flags: cudaMemAccessFlagsProtReadWrite,
         };
         // SAFETY: the pool is live, and one descriptor is passed.
-        unsafe { cuda!(libs, cudaMemPoolSetAccess(self.raw.0, &access, 1)) }
+        unsafe { cuda!(libs, cudaMemPoolSetAccess(pool, &access, 1)) }
     }
 }
 
@@ -110,6 +136,32 @@ pub(crate) fn open_pool_to_peers(device: &Device) -> Result<()> {
     }
     peers.push(device.ordinal());
     Ok(())
+}
+
+impl Device {
+    /// Opens the device's current memory pool, from which `cudaMallocAsync` and `cuMemAllocAsync`
+    /// allocate, to the other devices that have a rank in this process, now or later.
+    ///
+    /// Ranks of one process access each other's buffers directly, and a pool is closed to other
+    /// devices by default. So call this before collectives on a framework's stream-ordered memory,
+    /// such as cudarc's. A [`DeviceBuffer`](crate::DeviceBuffer) does not need it. Calling it again
+    /// is cheap.
+    #[doc(alias = "cudaMemPoolSetAccess")]
+    pub fn share_pool_with_peers(&self) -> Result<()> {
+        self.context().libs.epoch.check()?;
+        let pool = Pool::of(self)?;
+        if pool.shares_current.load(Acquire) {
+            return Ok(());
+        }
+        let peers = lock(&self.runtime().0.peers);
+        if peers.contains(&self.ordinal()) {
+            for &ordinal in peers.iter().filter(|&&peer| peer != self.ordinal()) {
+                pool.grant(pool.current()?, self.runtime().device(ordinal)?.context())?;
+            }
+        }
+        pool.shares_current.store(true, Release);
+        Ok(())
+    }
 }
 
 /// Device memory that is freed in the order of its stream.

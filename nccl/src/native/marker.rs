@@ -11,7 +11,7 @@ use crate::sync::lock;
 /// The most events that a device keeps for reuse.
 const SPARE_EVENTS: usize = 256;
 
-/// A CUDA event, recorded once. It says that a stream got this far, not that its work was right.
+/// A recorded CUDA event. It says that a stream got this far, not that its work was right.
 pub(crate) struct Marker {
     context: Arc<Context>,
     raw: Ptr<cudaEvent_t>,
@@ -34,14 +34,25 @@ impl Marker {
                 )
             }?;
         }
-        let marker = Self {
+        let mut marker = Self {
             context: context.clone(),
             raw,
             reached: AtomicBool::new(false),
         };
-        // SAFETY: both are live. Recording an event again does not disturb earlier waits on it.
-        unsafe { cuda!(context.libs, cudaEventRecord(raw.0, stream)) }?;
+        // SAFETY: the caller vouches for the stream.
+        unsafe { marker.record_again(stream) }?;
         Ok(marker)
+    }
+
+    /// Moves the marker to the end of `stream`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`record`](Self::record).
+    pub unsafe fn record_again(&mut self, stream: cudaStream_t) -> Result<()> {
+        *self.reached.get_mut() = false;
+        // SAFETY: both are live. Recording an event again does not disturb earlier waits on it.
+        unsafe { cuda!(self.context.libs, cudaEventRecord(self.raw.0, stream)) }
     }
 
     pub fn context(&self) -> &Context {

@@ -1,3 +1,4 @@
+use std::collections::VecDeque;
 use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -20,21 +21,70 @@ pub struct Event(Arc<EventState>);
 struct EventState {
     device: Device,
     stream: Weak<StreamState>,
+    spares: Weak<Spares>,
     marker: Arc<Marker>,
     pending: Vec<Pending>,
     /// How far `pending` had got when it last moved, and when that was.
     progress: Mutex<Option<(u64, Instant)>>,
 }
 
+/// The most dropped events that a stream keeps. It exceeds a communicator's backlog of spans, each
+/// of which holds the marker of one.
+const SPARES: usize = 128;
+
+/// A stream's dropped events, so that recording allocates nothing once a loop has warmed up.
+#[derive(Default)]
+pub(super) struct Spares(Mutex<VecDeque<Arc<EventState>>>);
+
+impl Spares {
+    /// The oldest whose marker is no longer needed either.
+    fn take(&self) -> Option<Arc<EventState>> {
+        let mut spares = lock(&self.0);
+        let is_free = |spare: &Arc<EventState>| {
+            Arc::strong_count(spare) == 1 && Arc::strong_count(&spare.marker) == 1
+        };
+        let busy = spares.iter().position(is_free)?;
+        spares.rotate_left(busy);
+        spares.pop_front()
+    }
+
+    fn keep(&self, spare: Arc<EventState>) {
+        let mut spares = lock(&self.0);
+        if spares.len() == SPARES {
+            spares.pop_front();
+        }
+        spares.push_back(spare);
+    }
+}
+
 impl Event {
-    pub(super) fn new(stream: &Stream, marker: Marker, pending: Vec<Pending>) -> Self {
-        Self(Arc::new(EventState {
-            device: stream.device().clone(),
-            stream: Arc::downgrade(&stream.state),
+    pub(super) fn record(stream: &Stream) -> Result<Self> {
+        let stream = &stream.state;
+        stream.context().libs.epoch.check()?;
+        let mut spare = stream.spares.take();
+        let reusable = spare
+            .as_mut()
+            .and_then(Arc::get_mut)
+            .and_then(|state| Some((Arc::get_mut(&mut state.marker)?, &mut state.pending)));
+        let reused = reusable.map(|(marker, pending)| {
+            stream.mark_vouching(pending, || {
+                // SAFETY: the stream is live, and its device is the marker's and current.
+                stream.enqueue(|_, raw| unsafe { marker.record_again(raw) })
+            })
+        });
+        if let Some((recorded, state)) = reused.zip(spare) {
+            return recorded.map(|()| Self(state));
+        }
+        let mut pending = Vec::new();
+        let marker = stream.mark_vouching(&mut pending, || stream.mark())?;
+        Ok(Self(Arc::new(EventState {
+            device: stream.device.clone(),
+            stream: Arc::downgrade(stream),
+            spares: Arc::downgrade(&stream.spares),
             marker: Arc::new(marker),
             pending,
             progress: Mutex::default(),
-        }))
+        })))
     }
 
     /// Whether the work has completed, without waiting. It fails as [`wait`](Self::wait) does, and
@@ -155,6 +205,19 @@ impl Event {
 
     pub(super) fn pending(&self) -> &[Pending] {
         &self.0.pending
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        if let Some(state) = Arc::get_mut(&mut self.0)
+            && state.marker.context().libs.epoch.is_current()
+            && let Some(spares) = state.spares.upgrade()
+        {
+            state.pending.clear();
+            state.progress = Mutex::default();
+            spares.keep(self.0.clone());
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 mod event;
 mod future;
 mod overlap;
+mod priority;
 mod trail;
 
 use std::collections::HashMap;
@@ -15,12 +16,13 @@ use std::{fmt, ptr};
 use cuda_sys::{cudaStream_t, cudaStreamCaptureStatusNone, cudaStreamLegacy};
 use cuda_sys::{cudaStreamNonBlocking, cudaStreamPerThread};
 pub use event::Event;
+use event::Spares;
 pub use future::EventFuture;
 pub(crate) use future::Waiting;
 pub use overlap::Overlap;
 use trail::Trail;
 
-use crate::comm::{Core, Lane};
+use crate::comm::{Core, Lane, Pending};
 use crate::native::{Context, Marker, Ptr, cuda};
 use crate::sync::{Mutex, lock};
 use crate::{Device, Error, Result};
@@ -50,6 +52,7 @@ pub(crate) struct StreamState {
     /// Set if the stream may have failed or is per-thread, so that an enqueue checks only then.
     suspect: AtomicBool,
     trail: Arc<Mutex<Trail>>,
+    spares: Arc<Spares>,
     /// `None` for a stream that this crate made and destroys.
     owner: Option<Owner>,
 }
@@ -68,16 +71,24 @@ impl Stream {
     /// A new stream on `device`. It does not synchronise with CUDA's default stream.
     #[doc(alias = "cudaStreamCreateWithFlags")]
     pub fn new(device: &Device) -> Result<Self> {
-        let context = device.context();
-        let _entered = context.enter()?;
+        Self::create(device, |context, raw| {
+            // SAFETY: the out-pointer is valid.
+            unsafe {
+                cuda!(
+                    context.libs,
+                    cudaStreamCreateWithFlags(raw, cudaStreamNonBlocking)
+                )
+            }
+        })
+    }
+
+    fn create(
+        device: &Device,
+        make: impl FnOnce(&Context, &mut cudaStream_t) -> Result<()>,
+    ) -> Result<Self> {
+        let _entered = device.context().enter()?;
         let mut raw = ptr::null_mut();
-        // SAFETY: the out-pointer is valid.
-        unsafe {
-            cuda!(
-                context.libs,
-                cudaStreamCreateWithFlags(&mut raw, cudaStreamNonBlocking)
-            )
-        }?;
+        make(device.context(), &mut raw)?;
         let mut slot = Registered::default();
         let state = StreamState::register(device, raw, None, None, &mut slot);
         lock(&device.state().streams).insert(state.key(), slot);
@@ -142,13 +153,7 @@ impl Stream {
     /// An event that completes after all work enqueued so far, and fails if that work does.
     #[doc(alias = "cudaEventRecord")]
     pub fn record(&self) -> Result<Event> {
-        self.state.context().libs.epoch.check()?;
-        let mut trail = lock(&self.state.trail);
-        // Read first: an op that another thread enqueues meanwhile must not be vouched for.
-        let mut pending = trail.pending()?;
-        let marker = self.state.mark()?;
-        trail.add_racing(&mut pending);
-        Ok(Event::new(self, marker, pending))
+        Event::record(self)
     }
 
     /// Makes later work on this stream wait for `event`, which may be of another device of the same
@@ -218,6 +223,7 @@ impl StreamState {
             thread,
             suspect: AtomicBool::new(thread.is_some()),
             trail: slot.trail.clone(),
+            spares: Arc::default(),
             owner,
         });
         slot.state = Arc::downgrade(&state);
@@ -258,6 +264,20 @@ impl StreamState {
     pub fn mark(&self) -> Result<Marker> {
         // SAFETY: the stream is live and its device is current.
         self.enqueue(|context, raw| unsafe { Marker::record(context, raw) })
+    }
+
+    /// Runs `mark`, which records a marker, and lists in `pending` the ops that the marker follows.
+    fn mark_vouching<R>(
+        &self,
+        pending: &mut Vec<Pending>,
+        mark: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        let mut trail = lock(&self.trail);
+        // Read first: an op that another thread enqueues meanwhile must not be vouched for.
+        trail.list_pending(pending)?;
+        let marked = mark()?;
+        trail.add_racing(pending);
+        Ok(marked)
     }
 
     /// An event recorded during a graph capture can never be queried.

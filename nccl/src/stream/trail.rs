@@ -38,7 +38,8 @@ impl Trail {
         upstream.iter().any(|pending| pending.failure().is_some())
     }
 
-    pub fn pending(&mut self) -> Result<Vec<Pending>> {
+    /// Appends what an event recorded now must vouch for.
+    pub fn list_pending(&mut self, pending: &mut Vec<Pending>) -> Result<()> {
         if let Some(cause) = &self.lost {
             return Err(cause.clone());
         }
@@ -47,7 +48,8 @@ impl Trail {
             .lanes
             .iter()
             .filter_map(|(core, lane)| Pending::on(core, lane));
-        Ok(self.inherited.iter().cloned().chain(own).collect())
+        pending.extend(self.inherited.iter().cloned().chain(own));
+        Ok(())
     }
 
     /// See [`Pending::add_racing`].
