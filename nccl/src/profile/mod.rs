@@ -3,6 +3,7 @@
 mod ledger;
 mod report;
 mod stamp;
+mod timestamp;
 mod timings;
 #[cfg(feature = "json")]
 mod trace;
@@ -14,6 +15,7 @@ use std::sync::{Arc, Weak};
 use ledger::{Ledger, Subject};
 pub use report::Profile;
 use smallvec::SmallVec;
+pub use timestamp::Timestamp;
 pub use timings::Timings;
 #[cfg(feature = "json")]
 pub use trace::merge_chrome_traces;

@@ -231,3 +231,20 @@ fn the_report_has_a_line_for_each_kind_and_region() {
     );
     assert_eq!(lines[2][..2], [r#""two\nlines""#, "1"]);
 }
+
+#[test]
+fn timestamps_span_the_work_between_them() {
+    let rig = Rig::new(2);
+    let before = rig.streams[0].timestamp().unwrap();
+    delay_next_op(&rig);
+    rig.assert_works(&rig.comms);
+    let after = rig.streams[0].timestamp().unwrap();
+    assert!(after.since(&before).unwrap() >= DELAY);
+    assert_eq!(before.since(&after).unwrap(), Duration::ZERO);
+    let elsewhere = rig.streams[1].timestamp().unwrap();
+    expect_error(
+        after.since(&elsewhere),
+        ErrorKind::InvalidArgument,
+        &["device 1"],
+    );
+}

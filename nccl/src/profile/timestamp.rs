@@ -1,0 +1,59 @@
+use std::fmt;
+use std::time::Duration;
+
+use super::stamp::Stamp;
+use crate::{Error, Event, Result, Stream};
+
+/// A point in a stream's work, and the time at which the device gets there.
+pub struct Timestamp {
+    stamp: Stamp,
+    behind: Event,
+}
+
+impl Stream {
+    /// Has the device note the time once it has run all work enqueued so far. The host does not
+    /// wait. For statistics over many ops, see [`Profiler`](crate::Profiler).
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) while the stream is capturing a graph.
+    pub fn timestamp(&self) -> Result<Timestamp> {
+        if self.state.is_capturing()? {
+            return Err(Error::invalid(
+                "a timestamp cannot be captured into a graph",
+            ));
+        }
+        Ok(Timestamp {
+            stamp: Stamp::record(None, self)?,
+            behind: self.record()?,
+        })
+    }
+}
+
+impl Timestamp {
+    /// Waits for both, and returns the device's time from `earlier` to this; zero if this one came
+    /// first. CUDA's clock ticks about every half microsecond.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Event::wait`], or [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the
+    /// two are of different devices.
+    #[doc(alias = "cudaEventElapsedTime")]
+    pub fn since(&self, earlier: &Self) -> Result<Duration> {
+        let [ours, theirs] = [self, earlier].map(|stamp| stamp.behind.device().context());
+        ours.expect_same("this one", theirs, "the earlier timestamp")?;
+        earlier.behind.wait()?;
+        self.behind.wait()?;
+        let _entered = ours.enter()?;
+        let nanos = self.stamp.nanos_since(&earlier.stamp)?;
+        Ok(Duration::from_nanos(nanos.max(0) as u64))
+    }
+}
+
+impl fmt::Debug for Timestamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Timestamp")
+            .field("device", self.behind.device())
+            .finish_non_exhaustive()
+    }
+}
