@@ -2,7 +2,7 @@ use std::ffi::c_int;
 use std::fmt;
 use std::sync::Arc;
 
-use cuda_sys::{cudaDevAttrComputeCapabilityMajor, cudaDevAttrComputeCapabilityMinor};
+use cuda_sys::{cudaDevAttrComputeCapabilityMajor, cudaDevAttrComputeCapabilityMinor, cudaSuccess};
 use once_cell::sync::OnceCell;
 
 use crate::memory::{HostPool, Pool};
@@ -16,6 +16,25 @@ use crate::{Result, Runtime, UniqueId};
 pub struct Device {
     runtime: Runtime,
     ordinal: usize,
+}
+
+/// How much memory a device has; see [`Device::memory`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeviceMemory {
+    free: usize,
+    total: usize,
+}
+
+impl DeviceMemory {
+    /// The bytes that nobody has allocated. What a memory pool keeps for reuse is not free.
+    pub fn free(self) -> usize {
+        self.free
+    }
+
+    /// The bytes that the device has in all.
+    pub fn total(self) -> usize {
+        self.total
+    }
 }
 
 /// Nothing here touches the device before its first use: a CUDA context takes hundreds of
@@ -108,6 +127,58 @@ impl Device {
         }?;
         let digits = text.into_iter().take_while(|&byte| byte != 0);
         Ok(digits.map(char::from).collect())
+    }
+
+    /// The product name, such as `NVIDIA H100 80GB HBM3`.
+    #[doc(alias = "cudaGetDeviceProperties")]
+    pub fn name(&self) -> Result<String> {
+        let (libs, ordinal) = (&self.context().libs, self.context().ordinal);
+        libs.epoch.check()?;
+        // The struct has about 1 KiB, and in every CUDA it starts with the name in 256 bytes.
+        let mut properties = [0u64; 1024];
+        // SAFETY: the buffer is aligned for the struct, and several times its size.
+        let code = unsafe {
+            (libs.device_properties).map(|get| get(properties.as_mut_ptr().cast(), ordinal))
+        };
+        if code != Some(cudaSuccess) {
+            return Err(libs.cuda_error("cudaGetDeviceProperties", code));
+        }
+        let bytes = properties.iter().flat_map(|word| word.to_ne_bytes());
+        let name: Vec<_> = bytes.take(256).take_while(|&byte| byte != 0).collect();
+        Ok(String::from_utf8_lossy(&name).into_owned())
+    }
+
+    /// The device's memory, as all processes use it. Asking makes a CUDA context on the device.
+    #[doc(alias = "cudaMemGetInfo")]
+    pub fn memory(&self) -> Result<DeviceMemory> {
+        let context = self.context();
+        let _entered = context.enter()?;
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the out-pointers are valid.
+        unsafe { cuda!(context.libs, cudaMemGetInfo(&mut free, &mut total)) }?;
+        Ok(DeviceMemory { free, total })
+    }
+
+    /// Whether this device can read and write the memory of `peer` directly, over NVLink or PCIe.
+    /// A device is not its own peer.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `peer` is of another runtime.
+    #[doc(alias = "cudaDeviceCanAccessPeer")]
+    pub fn can_access_peer(&self, peer: &Device) -> Result<bool> {
+        let (context, peer) = (self.context(), peer.context());
+        context.libs.epoch.check()?;
+        context.expect_runtime("the device", peer, "the peer")?;
+        let mut can = 0;
+        // SAFETY: the out-pointer is valid.
+        unsafe {
+            cuda!(
+                context.libs,
+                cudaDeviceCanAccessPeer(&mut can, context.ordinal, peer.ordinal)
+            )
+        }?;
+        Ok(can != 0)
     }
 
     /// Tells communicators apart under `NCCL_COMM_ID`, which makes every id the same.

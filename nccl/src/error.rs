@@ -91,9 +91,17 @@ impl Error {
         self.edit(|details| details.fatal = fatal)
     }
 
-    /// Puts what was being done, and where, before the cause.
+    /// Puts what was being done, and where, before the cause. The kind, the code and whether the
+    /// error is fatal stay as they are.
+    ///
+    /// ```
+    /// # use nccl::{Error, ErrorKind};
+    /// let error = Error::new(ErrorKind::Remote, "rank 2 is gone").during("step 7");
+    /// assert_eq!(error.to_string(), "step 7: rank 2 is gone");
+    /// ```
     #[cold]
-    pub(crate) fn during(self, what: impl Display) -> Self {
+    #[must_use]
+    pub fn during(self, what: impl Display) -> Self {
         self.edit(|details| details.message = format!("{what}: {}", details.message))
     }
 

@@ -8,7 +8,7 @@ use nccl_sys::ncclUniqueId;
 use once_cell::sync::OnceCell;
 
 use crate::device::DeviceState;
-use crate::native::{Libs, Origin, cuda, nccl};
+use crate::native::{Libs, Origin, cuda, cuda_release, nccl};
 use crate::sync::Mutex;
 use crate::watchdog::Watchdog;
 use crate::{Device, Error, ErrorKind, Result, UniqueId, Version};
@@ -68,8 +68,11 @@ impl Runtime {
         // SAFETY: the emulator implements each symbol as the C libraries declare it.
         let libs = unsafe {
             let nccl = nccl_sys::Api::from_fn(|name| machine.symbol(name));
-            let cuda = cuda_sys::Api::from_fn(|name| machine.symbol(name));
-            Libs::new(nccl, cuda, Origin::Emulated(machine.clone()))
+            Libs::new(
+                nccl,
+                |name| machine.symbol(name),
+                Origin::Emulated(machine.clone()),
+            )
         }?;
         Ok(Self::new(libs, machine.ordinals()))
     }
@@ -119,9 +122,17 @@ impl Runtime {
 
     fn loaded(nccl: &nccl_sys::Library, cuda: &cuda_sys::Library) -> Result<Self> {
         let start = || {
-            let origin = Origin::Loaded(nccl.path().to_owned());
+            let origin = Origin::Loaded {
+                nccl: nccl.path().to_owned(),
+                cuda: cuda.path().to_owned(),
+            };
+            // SAFETY: the file is loaded already.
+            let module =
+                unsafe { cuda_sys::loader::open(cuda_sys::loader::Component::Cudart, cuda.path()) }
+                    .map_err(unavailable)?;
             // SAFETY: a `Library` holds its library's own functions, and is never unloaded.
-            let libs = unsafe { Libs::new(nccl.api().clone(), cuda.api().clone(), origin) }?;
+            let libs =
+                unsafe { Libs::new(nccl.api().clone(), |name| module.symbol(name), origin) }?;
             let mut count = 0;
             // SAFETY: the out-pointer is valid.
             unsafe { cuda!(libs, cudaGetDeviceCount(&mut count)) }?;
@@ -202,7 +213,43 @@ impl Runtime {
 
     /// Whether this is the built-in emulator.
     pub fn is_emulated(&self) -> bool {
-        !matches!(self.0.libs.origin, Origin::Loaded(_))
+        !matches!(self.0.libs.origin, Origin::Loaded { .. })
+    }
+
+    /// The file that NCCL was loaded from; `None` on the built-in emulator.
+    pub fn nccl_path(&self) -> Option<&Path> {
+        self.paths().map(|(nccl, _)| nccl)
+    }
+
+    /// The file that the CUDA runtime was loaded from; `None` on the built-in emulator.
+    pub fn cuda_path(&self) -> Option<&Path> {
+        self.paths().map(|(_, cuda)| cuda)
+    }
+
+    fn paths(&self) -> Option<(&Path, &Path)> {
+        match &self.0.libs.origin {
+            Origin::Loaded { nccl, cuda } => Some((nccl, cuda)),
+            #[cfg(feature = "emu")]
+            Origin::Emulated(_) => None,
+        }
+    }
+
+    /// The version of the CUDA runtime as `(major, minor)`, such as `(12, 9)`.
+    #[doc(alias = "cudaRuntimeGetVersion")]
+    pub fn cuda_version(&self) -> (u32, u32) {
+        cuda_release(self.0.libs.cuda_version)
+    }
+
+    /// The newest CUDA version that the driver supports, as `(major, minor)`. It is what
+    /// `nvidia-smi` shows as the CUDA version, not the driver's own number.
+    #[doc(alias = "cudaDriverGetVersion")]
+    pub fn driver_version(&self) -> Result<(u32, u32)> {
+        let libs = &self.0.libs;
+        libs.epoch.check()?;
+        let mut code = 0;
+        // SAFETY: the out-pointer is valid.
+        unsafe { cuda!(libs, cudaDriverGetVersion(&mut code)) }?;
+        Ok(cuda_release(code))
     }
 }
 
@@ -223,7 +270,7 @@ impl fmt::Display for Runtime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let libs = &self.0.libs;
         let count = match &libs.origin {
-            Origin::Loaded(path) => {
+            Origin::Loaded { nccl: path, .. } => {
                 write!(
                     f,
                     "NCCL {} ({}) on CUDA {}",

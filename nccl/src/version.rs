@@ -51,8 +51,12 @@ impl Version {
     }
 
     pub(crate) fn lacks(self, minor: u32, what: &str) -> Error {
+        self.lacks_since(format_args!("2.{minor}"), what)
+    }
+
+    pub(crate) fn lacks_since(self, since: impl fmt::Display, what: &str) -> Error {
         let message =
-            format!("the loaded NCCL {self} lacks {what}, which NCCL 2.{minor} and later have");
+            format!("the loaded NCCL {self} lacks {what}, which NCCL {since} and later have");
         Error::new(ErrorKind::Unsupported, message)
     }
 }

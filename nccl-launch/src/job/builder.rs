@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use nccl::{Device, Error, ErrorKind, Result, Runtime};
 
+use super::Job;
 use super::crew::{Company, Crew};
 use super::device::{self, Choice, Wish};
 use super::join::{Contact, Joiner, Seat};
@@ -16,7 +17,6 @@ use super::membership::Membership;
 use super::record::{Text, fresh_token};
 use super::session::Session;
 use super::settings::{Choices, Settings};
-use super::{Job, during};
 use crate::launcher::{self, Overrides, Placement};
 use crate::store::StoreOptions;
 
@@ -103,7 +103,7 @@ impl JobBuilder {
         let launcher = placement.launcher;
         let job = self
             .join_as(placement, settings)
-            .map_err(|error| during(error, subject))?;
+            .map_err(|error| error.during(subject))?;
         tracing::info!(rank = job.rank(), size = job.size(), launcher, runtime = %job.runtime(), "job joined");
         Ok(job)
     }

@@ -14,7 +14,7 @@ use super::record::{Fault, Record, Text, decode, encode};
 use super::round::{Channel, Patience};
 use super::session::Session;
 use super::settings::Settings;
-use super::{during, invalid, lock, ranks, remote};
+use super::{invalid, lock, ranks, remote};
 use crate::launcher::{Meeting, Placement};
 use crate::store::Store;
 
@@ -154,7 +154,7 @@ impl Crew {
     ) -> Result<R> {
         let site = site();
         let agreed = self.agree_at(name, &site, own, decide);
-        agreed.map_err(|error| during(error, format!("{name} at {site}")))
+        agreed.map_err(|error| error.during(format!("{name} at {site}")))
     }
 
     pub fn agree_at<T: Record, R: Record>(
@@ -171,7 +171,7 @@ impl Crew {
         if let Err(failure) = session.check(&self.membership) {
             return Err(self.veto(failure));
         }
-        let own = own.map_err(|error| during(error, self.name()));
+        let own = own.map_err(|error| error.during(self.name()));
         let call = Call {
             name: Text::of(name),
             site: Text::of(site),

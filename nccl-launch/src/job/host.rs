@@ -6,7 +6,7 @@ use nccl::Result;
 use serde_bytes::ByteBuf;
 
 use super::crew::{Crew, site};
-use super::{Job, during, invalid, remote};
+use super::{Job, invalid, remote};
 
 /// The most bytes that one call moves, over all ranks. PyTorch's store takes values of 8 MiB.
 const MAX_BYTES: usize = 4 << 20;
@@ -78,7 +78,7 @@ impl Job {
             },
             Err(cause) => {
                 let own = remote(format!("the step failed on {}: {cause}", self.crew.name()));
-                during(self.crew.veto(own), format!("verdict at {}", site()))
+                self.crew.veto(own).during(format!("verdict at {}", site()))
             }
         };
         self.crew.fail_step(&failure);

@@ -236,11 +236,6 @@ fn timeout(message: impl Display) -> Error {
     Error::new(ErrorKind::Timeout, message)
 }
 
-/// Puts what was being done, or where, before the cause.
-fn during(error: Error, what: impl Display) -> Error {
-    Error::new(error.kind(), format!("{what}: {error}"))
-}
-
 /// A panic elsewhere must not keep a rank from leaving.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -15,7 +15,7 @@ use super::leave::left_key;
 use super::membership::Membership;
 use super::record::{Fault, Records};
 use super::session::Session;
-use super::{GLANCE, GRACE, Job, during, ranks, remote, timeout};
+use super::{GLANCE, GRACE, Job, ranks, remote, timeout};
 
 /// The launched ranks that are dropped.
 type Decision = Result<Vec<usize>, Fault>;
@@ -53,7 +53,7 @@ impl Job {
                 started: Instant::now(),
             }
             .run(crew);
-            crew.adopt(next.map_err(|error| during(error, "the job cannot recover"))?);
+            crew.adopt(next.map_err(|error| error.during("the job cannot recover"))?);
             match self.communicator(config) {
                 Err(error)
                     if error.is_fatal() && loses_a_member(&session, &self.crew.membership) => {}

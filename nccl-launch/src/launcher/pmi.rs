@@ -13,11 +13,12 @@ use nccl::{Error, ErrorKind, Result};
 use super::discover::HYDRA_NAME;
 use super::invitation::KEY;
 use super::{Placement, roll_call, unavailable};
+use crate::ranks;
 
 const MAX_LINE: usize = 4096;
 const POLL: Duration = Duration::from_millis(100);
-/// The most missing ranks that an error names.
-const NAMED: usize = 8;
+/// The result of a roll call that found every rank.
+const NOBODY: &str = "nobody";
 
 /// Gives every rank the `text` of rank 0, the only one to pass it. All ranks must call this, once.
 pub(super) fn broadcast(
@@ -126,11 +127,15 @@ impl Connection {
             let mut missing = Vec::new();
             for rank in 0..size {
                 if self.look_up(rank)?.is_none() {
-                    missing.push(rank.to_string());
+                    missing.push(rank);
                 }
             }
-            let named = missing[..missing.len().min(NAMED)].join(",");
-            self.publish("missing", &format!("{}:{named}", missing.len()))?;
+            let named = match missing.is_empty() {
+                true => NOBODY.to_owned(),
+                // A space would end the value.
+                false => ranks::name(&missing).replace(' ', "_"),
+            };
+            self.publish("missing", &named)?;
         }
         let found = loop {
             match self.look_up("missing")? {
@@ -138,13 +143,9 @@ impl Connection {
                 None => std::thread::sleep(POLL),
             }
         };
-        let (count, named) = found.split_once(':').unwrap_or_default();
-        let named = named.escape_debug().to_string().replace(',', ", ");
-        match count.parse::<usize>() {
-            Ok(0) | Err(_) => Err(io::ErrorKind::NotFound.into()),
-            Ok(1) => Ok(format!("rank {named}")),
-            Ok(..=NAMED) => Ok(format!("ranks {named}")),
-            Ok(count) => Ok(format!("ranks {named} and {} more", count - NAMED)),
+        match found.as_str() {
+            NOBODY => Err(io::ErrorKind::NotFound.into()),
+            named => Ok(named.replace('_', " ").escape_debug().to_string()),
         }
     }
 

@@ -13,7 +13,7 @@ use crate::native::{Task, nccl, outlast_new_exit_handlers};
 use crate::{Config, Device, Error, Result, UniqueId};
 
 /// The most ranks in a communicator.
-const MAX_RANKS: usize = 1 << 20;
+pub(crate) const MAX_RANKS: usize = 1 << 20;
 
 /// Starts ranks of one communicator, a thread each, and waits for them all.
 pub(super) fn init(

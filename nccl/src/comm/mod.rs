@@ -20,12 +20,14 @@ use std::{fmt, thread};
 pub(crate) use self::core::{Core, Turn};
 use derive::Derivation;
 pub use flight::{FlightRecord, OpRecord};
+pub(crate) use init::MAX_RANKS;
 pub(crate) use lane::{Lane, Pending};
 pub(crate) use supervisor::Guarded;
 pub use supervisor::{Observer, Supervisor};
 pub(crate) use watch::Span;
 
 use crate::backoff::poll;
+use crate::native::require;
 use crate::{Config, Device, Error, ErrorKind, Result, UniqueId};
 
 /// One rank's end of a group of ranks, on one device.
@@ -135,13 +137,8 @@ impl Communicator {
     /// rank twice or one out of range. Other failures are as for [`split`](Self::split).
     #[doc(alias = "ncclCommShrink")]
     pub fn shrink(&self, exclude: &[usize], config: &Config) -> Result<Self> {
-        let libs = self.core.libs();
-        if libs.nccl.ncclCommShrink.is_none() {
-            return Err(libs
-                .version
-                .lacks(27, "ncclCommShrink")
-                .during(format!("shrink on {}", self.core.name())));
-        }
+        require!(self.core.libs(), ncclCommShrink)
+            .map_err(|error| error.during(format!("shrink on {}", self.core.name())))?;
         let mut sorted = exclude.to_vec();
         sorted.sort_unstable();
         let flaw = match (

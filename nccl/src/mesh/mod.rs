@@ -1,1 +1,115 @@
-//! A world split along named axes.
+//! A world's ranks as a grid with named axes, such as pipeline x data x tensor.
+
+mod shape;
+
+use std::ops::Index;
+
+pub use shape::MeshShape;
+
+use crate::{Communicator, Config, Result};
+
+/// One rank's view of a grid of ranks: its coordinates, and a communicator along each axis.
+///
+/// An axis's communicator joins the ranks that differ only along that axis, and this rank's number
+/// in it is its coordinate. `mesh["tensor"]` is [`axis`](Self::axis), but panics on an unknown name.
+///
+/// All ranks must use the communicators in one order, as with any that share a device.
+///
+/// ```
+/// use nccl::{Communicator, Config, Mesh, MeshShape, Runtime};
+///
+/// let config = Config::default();
+/// let shape = MeshShape::new([("data", 2), ("tensor", 3)])?;
+/// let worlds = Communicator::init_all(&Runtime::emulated(6)?.devices(), &config)?;
+/// std::thread::scope(|scope| {
+///     for world in &worlds {
+///         scope.spawn(|| {
+///             let mesh = Mesh::new(world, &shape, &config).unwrap();
+///             assert_eq!(mesh.coordinates(), [world.rank() / 3, world.rank() % 3]);
+///             assert_eq!(mesh["tensor"].size(), 3);
+///         });
+///     }
+/// });
+/// # Ok::<(), nccl::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Mesh {
+    shape: MeshShape,
+    coordinates: Vec<usize>,
+    comms: Vec<Communicator>,
+}
+
+impl Mesh {
+    /// Splits `world` along each axis of `shape`. All its ranks must call this with the same shape,
+    /// each on its own thread. The mesh does not need `world` afterwards.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`MeshShape::split`].
+    pub fn new(world: &Communicator, shape: &MeshShape, config: &Config) -> Result<Self> {
+        let along = |(name, _)| shape.split(world, &[name], config);
+        let comms = shape.axes().map(along).collect::<Result<Vec<_>>>()?;
+        Ok(Self {
+            shape: shape.clone(),
+            coordinates: comms.iter().map(Communicator::rank).collect(),
+            comms,
+        })
+    }
+
+    /// The axes and their extents.
+    pub fn shape(&self) -> &MeshShape {
+        &self.shape
+    }
+
+    /// Where this rank is along each axis.
+    pub fn coordinates(&self) -> &[usize] {
+        &self.coordinates
+    }
+
+    /// The communicator along an axis, or
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if there is no such axis.
+    pub fn axis(&self, name: &str) -> Result<&Communicator> {
+        self.shape.position(name).map(|axis| &self.comms[axis])
+    }
+
+    /// Each axis's name and communicator, in the shape's order.
+    pub fn axes(&self) -> impl ExactSizeIterator<Item = (&str, &Communicator)> {
+        self.shape.axes().map(|(name, _)| name).zip(&self.comms)
+    }
+
+    /// [`Communicator::check`] on each axis.
+    pub fn check(&self) -> Result<()> {
+        self.axes()
+            .try_for_each(|(name, comm)| comm.check().map_err(|error| error.during(on(name))))
+    }
+
+    /// [`Communicator::abort`] on each axis.
+    pub fn abort(&self) {
+        self.comms.iter().for_each(Communicator::abort);
+    }
+
+    /// [`Communicator::close`] on each axis, whatever the others give. Returns the first error.
+    pub fn close(self) -> Result<()> {
+        let mut outcome = Ok(());
+        for ((name, _), comm) in self.shape.axes().zip(self.comms) {
+            outcome = outcome.and(comm.close().map_err(|error| error.during(on(name))));
+        }
+        outcome
+    }
+}
+
+fn on(axis: &str) -> String {
+    format!("on the axis {axis}")
+}
+
+impl Index<&str> for Mesh {
+    type Output = Communicator;
+
+    #[track_caller]
+    fn index(&self, name: &str) -> &Communicator {
+        match self.axis(name) {
+            Ok(comm) => comm,
+            Err(error) => panic!("{error}"),
+        }
+    }
+}

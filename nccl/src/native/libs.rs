@@ -1,12 +1,13 @@
-use std::ffi::{c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::PathBuf;
-use std::ptr;
+use std::{mem, ptr};
 
 use cuda_sys::{cudaError_t, cudaErrorMemoryAllocation};
 use nccl_sys::{ncclComm_t, ncclInProgress, ncclResult_t};
 
 use super::advice::advised;
 use super::process::Epoch;
+use super::releases::first_release_with;
 use super::{cuda, nccl};
 use crate::{Error, ErrorKind, Result, Version};
 
@@ -14,15 +15,21 @@ use crate::{Error, ErrorKind, Result, Version};
 pub(crate) struct Libs {
     pub nccl: nccl_sys::Api,
     pub cuda: cuda_sys::Api,
+    pub device_properties: Option<DeviceProperties>,
     pub version: Version,
     pub cuda_version: c_int,
     pub epoch: Epoch,
     pub origin: Origin,
 }
 
+/// `cudaGetDeviceProperties`. The table lacks it, as its struct differs between CUDA 12 and 13.
+type DeviceProperties = unsafe extern "C" fn(*mut c_void, c_int) -> cudaError_t;
+
 pub(crate) enum Origin {
-    /// The path of libnccl.
-    Loaded(PathBuf),
+    Loaded {
+        nccl: PathBuf,
+        cuda: PathBuf,
+    },
     #[cfg(feature = "emu")]
     Emulated(nccl_emu::Machine),
 }
@@ -45,12 +52,27 @@ impl NcclFailure {
 impl Libs {
     /// # Safety
     ///
-    /// The tables must behave as NCCL and cudart do, for the rest of the process.
-    pub unsafe fn new(nccl: nccl_sys::Api, cuda: cuda_sys::Api, origin: Origin) -> Result<Self> {
+    /// The table, and the functions whose addresses `cudart` gives, must behave as NCCL and cudart
+    /// do, for the rest of the process.
+    pub unsafe fn new(
+        nccl: nccl_sys::Api,
+        cudart: impl Fn(&CStr) -> *const c_void,
+        origin: Origin,
+    ) -> Result<Self> {
+        // SAFETY: the caller vouches for the signatures, and null becomes `None`.
+        let (cuda, device_properties) = unsafe {
+            (
+                cuda_sys::Api::from_fn(&cudart),
+                mem::transmute::<*const c_void, Option<DeviceProperties>>(cudart(
+                    c"cudaGetDeviceProperties",
+                )),
+            )
+        };
         let version = Version::new(0, 0, 0);
         let mut libs = Self {
             nccl,
             cuda,
+            device_properties,
             version,
             cuda_version: 0,
             epoch: Epoch::now(),
@@ -98,11 +120,8 @@ impl Libs {
 
     /// The CUDA version as people write it.
     pub fn cuda_release(&self) -> String {
-        format!(
-            "{}.{}",
-            self.cuda_version / 1000,
-            self.cuda_version % 1000 / 10
-        )
+        let (major, minor) = cuda_release(self.cuda_version);
+        format!("{major}.{minor}")
     }
 
     #[cold]
@@ -128,6 +147,13 @@ impl Libs {
         Error::new(kind, advised(message)).with_code(code.0 as i32)
     }
 
+    /// The error for an NCCL function that the library does not export.
+    #[cold]
+    pub fn lacks(&self, function: &str) -> Error {
+        self.version
+            .lacks_since(first_release_with(function), function)
+    }
+
     /// The error for a failure that concerns no communicator.
     #[cold]
     pub fn explain(&self, failure: NcclFailure) -> Error {
@@ -142,13 +168,7 @@ impl Libs {
     pub unsafe fn explain_on(&self, comm: ncclComm_t, failure: NcclFailure) -> Error {
         let NcclFailure { function, code } = failure;
         let Some(code) = code else {
-            let since = match function {
-                "ncclCommShrink" => 27,
-                "ncclCommInitRankConfig" => 18,
-                name if name.ends_with("Config") => 32,
-                _ => 18,
-            };
-            return self.version.lacks(since, function);
+            return self.lacks(function);
         };
         // SAFETY: the caller vouches for `comm`, and both texts are in static storage.
         let (text, last) = unsafe {
@@ -173,6 +193,12 @@ impl Libs {
         }
         Error::new(kind, advised(message)).with_code(code.0 as i32)
     }
+}
+
+/// The major and minor number in one of CUDA's version codes.
+pub(crate) fn cuda_release(code: c_int) -> (u32, u32) {
+    let code = code.unsigned_abs();
+    (code / 1000, code % 1000 / 10)
 }
 
 /// Copies a library's message with a bound: NCCL rewrites its 1024-byte buffer without a lock, so

@@ -6,10 +6,11 @@ mod context;
 mod libs;
 mod marker;
 mod process;
+mod releases;
 mod task;
 
 pub(crate) use context::Context;
-pub(crate) use libs::{Libs, NcclFailure, Origin};
+pub(crate) use libs::{Libs, NcclFailure, Origin, cuda_release};
 pub(crate) use marker::Marker;
 pub(crate) use process::{Epoch, outlast_new_exit_handlers};
 pub(crate) use task::{Task, spawn};
@@ -34,7 +35,17 @@ macro_rules! nccl {
     };
 }
 
-pub(crate) use {cuda, nccl};
+/// Refuses, naming the release that has it, unless the library exports this NCCL function.
+macro_rules! require {
+    ($libs:expr, $function:ident) => {
+        match $libs.nccl.$function {
+            Some(_) => Ok(()),
+            None => Err($libs.lacks(stringify!($function))),
+        }
+    };
+}
+
+pub(crate) use {cuda, nccl, require};
 
 /// A handle of a library, or an address that the host only computes with.
 pub(crate) struct Ptr<P>(pub P);
