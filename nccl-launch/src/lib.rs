@@ -35,5 +35,5 @@ mod ranks;
 mod store;
 
 pub use job::{Hosts, Job, JobBuilder};
-pub use launcher::{Endpoint, FIRST_FAILURE_KEY};
+pub use launcher::{Endpoint, FIRST_FAILURE_KEY, nccl_address};
 pub use store::{Store, StoreOptions, StoreServer};

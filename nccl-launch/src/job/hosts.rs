@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex};
 
 use nccl::Result;
 
+use super::JobBuilder;
 use super::builder::connect;
 use super::crew::{Company, Crew};
 use super::join::Seat;
 use super::membership::Membership;
 use super::record::Text;
-use super::{JobBuilder, during};
 use crate::launcher;
 
 /// This process's part in a job that has no devices, from [`JobBuilder::join_hosts`].
@@ -46,7 +46,7 @@ impl JobBuilder {
             (company, only)
         } else {
             let (presence, found) = connect(&placement, settings, membership.clone())
-                .map_err(|error| during(error, format!("joining as rank {rank} of {size}")))?;
+                .map_err(|error| error.during(format!("joining as rank {rank} of {size}")))?;
             (Company::Others(presence), found)
         };
         Ok(Hosts {

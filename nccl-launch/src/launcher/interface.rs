@@ -13,6 +13,16 @@ const VARIABLE: &str = "NCCL_SOCKET_IFNAME";
 /// What NCCL tries in turn when it is not told.
 const DEFAULTS: [&str; 5] = ["ib", "^docker,lo,virbr", "docker", "lo", "virbr"];
 
+/// The address of the interface that NCCL picks on this host when `NCCL_SOCKET_IFNAME` has this
+/// value, or is unset.
+///
+/// # Errors
+///
+/// `InvalidArgument` if the value matches no interface that is up, and `Unavailable` if none is.
+pub fn nccl_address(socket_ifname: Option<&str>) -> Result<IpAddr> {
+    Preference(socket_ifname.map(str::to_owned)).address()
+}
+
 /// The value of `NCCL_SOCKET_IFNAME`.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Preference(Option<String>);

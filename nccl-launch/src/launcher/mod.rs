@@ -28,6 +28,7 @@ use nccl::Result;
 
 pub use endpoint::Endpoint;
 use env::Env;
+pub use interface::nccl_address;
 pub(crate) use meet::{Meeting, meet};
 
 /// The key under which a job leaves the first rank that it found dead, in decimal and counted as

@@ -62,6 +62,8 @@ unsafe impl Sync for Core {}
 pub(crate) struct Issuer {
     /// The lane of the last op, if the next op there needs no special care; else that of no stream.
     pub shortcut: Arc<Lane>,
+    /// Lanes that were the shortcut before, and can be again while it is open.
+    pub recent: Vec<Arc<Lane>>,
     pub tally: Tally,
     pub profilers: Attached,
     /// How often each split or shrink was asked for; the key is the excluded ranks.
@@ -86,6 +88,7 @@ impl Core {
         let Place { rank, size, family } = place;
         let issuer = Issuer {
             shortcut: Lane::of_no_stream(),
+            recent: Vec::new(),
             tally: Tally::new(size),
             profilers: Attached::default(),
             derivations: HashMap::new(),

@@ -104,7 +104,7 @@ impl Core {
     }
 
     /// Lets queued work finish unless the communicator has failed, then frees it.
-    pub(super) fn close(self: &Arc<Self>) -> Result<()> {
+    pub fn close(self: &Arc<Self>) -> Result<()> {
         // This fails after a fork, and once cudart has shut down. The handle then leaks.
         if let Err(error) = self.context().enter() {
             std::mem::forget(self.clone());
