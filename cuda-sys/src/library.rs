@@ -1,6 +1,8 @@
 //! A loaded `libcudart`.
 
-use std::path::{Path, PathBuf};
+use std::ffi::{CStr, c_void};
+use std::path::Path;
+use std::sync::Arc;
 
 use once_cell::sync::OnceCell;
 
@@ -14,7 +16,7 @@ use crate::{Api, LoadError};
 #[derive(Clone, Debug)]
 pub struct Library {
     api: Api,
-    path: PathBuf,
+    module: Arc<Module>,
 }
 
 impl Library {
@@ -59,7 +61,13 @@ impl Library {
 
     /// The file that was loaded.
     pub fn path(&self) -> &Path {
-        &self.path
+        &self.module.path
+    }
+
+    /// The address of any export, such as one that differs between versions and so is not in
+    /// [`Api`]. Null if the library has none of that name.
+    pub fn symbol(&self, name: &CStr) -> *const c_void {
+        self.module.symbol(name)
     }
 
     /// # Safety
@@ -70,7 +78,7 @@ impl Library {
         let api = unsafe { Api::from_fn(|name| module.symbol(name)) };
         Self {
             api,
-            path: module.path,
+            module: Arc::new(module),
         }
     }
 }

@@ -10,8 +10,8 @@ use crate::sync::{Bell, lock};
 /// A fault of one device, for [`Machine::inject`](crate::Machine::inject).
 ///
 /// `nth` counts from 0, from the injection on, on that device. An op is one collective, send or
-/// receive call, as in [`Stats::nccl_ops`](crate::Stats::nccl_ops). Every fault but
-/// `HangTeardown` strikes once.
+/// receive call, as in [`Stats::nccl_ops`](crate::Stats::nccl_ops). A captured op counts at each
+/// launch of its graph instead. Every fault but `SlowLink` and `HangTeardown` strikes once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fault {
@@ -33,6 +33,18 @@ pub enum Fault {
     FailOp {
         /// Which op.
         nth: u64,
+    },
+    /// Every later op of the device takes longer, asleep and using no CPU: by `latency`, and by
+    /// the time that its bytes need at this rate. A later `SlowLink` replaces an earlier one.
+    ///
+    /// Among `n` ranks, an all-reduce moves `2 (n - 1) / n` of its buffer; an all-gather,
+    /// reduce-scatter, all-to-all, gather or scatter `n - 1` of its blocks; any other op its
+    /// buffer. An op that involves no other rank is not slowed.
+    SlowLink {
+        /// What each op takes, whatever its size.
+        latency: Duration,
+        /// The link's rate. 0 is no limit.
+        bytes_per_second: u64,
     },
     /// An allocation of device or pinned memory gives `cudaErrorMemoryAllocation`.
     FailAllocation {
@@ -134,6 +146,42 @@ impl Faults {
             Fault::DelayOp { by, .. } => OpFault::Delay(by, generation),
             Fault::StallOp { .. } => OpFault::Stall(generation),
             _ => OpFault::Fail,
+        })
+    }
+
+    /// Adds the time of a slow link to an op's own fault.
+    #[inline]
+    pub fn slow(
+        &self,
+        fault: Option<OpFault>,
+        bytes: impl FnOnce() -> Option<usize>,
+    ) -> Option<OpFault> {
+        if !self.armed.load(SeqCst) {
+            return fault;
+        }
+        let pending = lock(&self.pending);
+        let link = pending.iter().rev().find_map(|fault| match *fault {
+            Fault::SlowLink {
+                latency,
+                bytes_per_second,
+            } => Some((latency, bytes_per_second)),
+            _ => None,
+        });
+        let (Some((latency, rate)), Some(bytes)) = (link, bytes()) else {
+            return fault;
+        };
+        let seconds = if rate == 0 {
+            0.0
+        } else {
+            bytes as f64 / rate as f64
+        };
+        let time = Duration::try_from_secs_f64(seconds)
+            .unwrap_or(Duration::MAX)
+            .saturating_add(latency);
+        Some(match fault {
+            None => OpFault::Delay(time, Generation(self.generation.load(SeqCst))),
+            Some(OpFault::Delay(by, since)) => OpFault::Delay(by.saturating_add(time), since),
+            Some(other) => other,
         })
     }
 

@@ -41,6 +41,7 @@ mod reduce;
 mod settings;
 mod stats;
 mod sync;
+mod threads;
 
 pub use error::Error;
 pub use fault::{Fault, InitFailure};

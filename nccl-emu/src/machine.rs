@@ -107,6 +107,12 @@ impl Machine {
     pub fn stats(&self) -> Stats {
         Stats::sum(self.0.devices.iter().map(|device| &device.counters))
     }
+
+    /// How many streams, events and device or pinned allocations have ever been made. It stays
+    /// the same over code that reuses what it has.
+    pub fn objects_made(&self) -> u64 {
+        self.0.devices.iter().map(|d| d.counters.made.get()).sum()
+    }
 }
 
 impl Inner {

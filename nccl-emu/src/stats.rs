@@ -17,9 +17,15 @@ pub struct Stats {
     pub streams: u64,
     /// Events created and not destroyed.
     pub events: u64,
+    /// Graphs and executable graphs that have not been destroyed.
+    pub graphs: u64,
+    /// Buffer registrations of live communicators, each call counted.
+    pub registrations: u64,
+    /// Windows of live communicators, one per rank.
+    pub windows: u64,
     /// Device allocations whose free has not yet run.
     pub allocations: u64,
-    /// Pinned host allocations that have not been freed.
+    /// Pinned host allocations that have not been freed, and registered host ranges.
     pub pinned_allocations: u64,
     /// The bytes of `allocations`.
     pub bytes_allocated: u64,
@@ -31,6 +37,10 @@ pub(crate) struct Counter(AtomicU64);
 impl Counter {
     pub fn add(&self, n: u64) {
         self.0.fetch_add(n, SeqCst);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(SeqCst)
     }
 
     pub fn sub(&self, n: u64) {
@@ -47,9 +57,13 @@ pub(crate) struct Counters {
     pub communicators: Counter,
     pub streams: Counter,
     pub events: Counter,
+    pub graphs: Counter,
+    pub registrations: Counter,
+    pub windows: Counter,
     pub allocations: Counter,
     pub pinned_allocations: Counter,
     pub bytes_allocated: Counter,
+    pub made: Counter,
 }
 
 impl Stats {
@@ -57,7 +71,7 @@ impl Stats {
         let sum = |field: fn(&Counters) -> &Counter| {
             devices
                 .clone()
-                .map(|counters| field(counters).0.load(SeqCst))
+                .map(|counters| field(counters).get())
                 .sum()
         };
         Stats {
@@ -67,6 +81,9 @@ impl Stats {
             communicators: sum(|c| &c.communicators),
             streams: sum(|c| &c.streams),
             events: sum(|c| &c.events),
+            graphs: sum(|c| &c.graphs),
+            registrations: sum(|c| &c.registrations),
+            windows: sum(|c| &c.windows),
             allocations: sum(|c| &c.allocations),
             pinned_allocations: sum(|c| &c.pinned_allocations),
             bytes_allocated: sum(|c| &c.bytes_allocated),

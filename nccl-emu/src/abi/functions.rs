@@ -38,14 +38,14 @@ macro_rules! for_each_function {
                 22803 ncclAlltoAll(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, comm: ncclComm_t, stream: cudaStream_t) = enqueue::all_to_all;
                 22803 ncclGather(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t) = enqueue::gather;
                 22803 ncclScatter(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t) = enqueue::scatter;
-                23200 ncclAllReduceConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, op: ncclRedOp_t, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::all_reduce_config;
-                23200 ncclReduceConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, op: ncclRedOp_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::reduce_config;
-                23200 ncclReduceScatterConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, op: ncclRedOp_t, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::reduce_scatter_config;
-                23200 ncclBroadcastConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::broadcast_config;
-                23200 ncclAllGatherConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::all_gather_config;
-                23200 ncclAlltoAllConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::all_to_all_config;
-                23200 ncclGatherConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::gather_config;
-                23200 ncclScatterConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::scatter_config;
+                23102 ncclAllReduceConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, op: ncclRedOp_t, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::all_reduce_config;
+                23102 ncclReduceConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, op: ncclRedOp_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::reduce_config;
+                23102 ncclReduceScatterConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, op: ncclRedOp_t, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::reduce_scatter_config;
+                23102 ncclBroadcastConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::broadcast_config;
+                23102 ncclAllGatherConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::all_gather_config;
+                23102 ncclAlltoAllConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::all_to_all_config;
+                23102 ncclGatherConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::gather_config;
+                23102 ncclScatterConfig(send: *const c_void, recv: *mut c_void, count: usize, ty: ncclDataType_t, root: c_int, comm: ncclComm_t, stream: cudaStream_t, config: *const ncclCollConfig_t) = enqueue::scatter_config;
                 21901 ncclMemAlloc(ptr: *mut *mut c_void, len: usize) = memory::alloc;
                 21901 ncclMemFree(ptr: *mut c_void) = memory::free;
                 21901 ncclCommRegister(comm: ncclComm_t, buffer: *mut c_void, len: usize, handle: *mut *mut c_void) = memory::register;
@@ -70,6 +70,8 @@ macro_rules! for_each_function {
                 cudaFree(ptr: *mut c_void) = memory::free;
                 cudaFreeHost(ptr: *mut c_void) = memory::free_host;
                 cudaFreeAsync(ptr: *mut c_void, stream: cudaStream_t) = memory::free_async;
+                cudaHostRegister(ptr: *mut c_void, len: usize, flags: c_uint) = host::register;
+                cudaHostUnregister(ptr: *mut c_void) = host::unregister;
                 cudaMemGetInfo(free: *mut usize, total: *mut usize) = memory::info;
                 cudaPointerGetAttributes(attributes: *mut cudaPointerAttributes, ptr: *const c_void) = memory::pointer_attributes;
                 cudaMallocAsync(ptr: *mut *mut c_void, len: usize, stream: cudaStream_t) = pool::malloc_async;
@@ -95,8 +97,10 @@ macro_rules! for_each_function {
                 cudaStreamSynchronize(stream: cudaStream_t) = stream::synchronize;
                 cudaStreamQuery(stream: cudaStream_t) = stream::query;
                 cudaStreamGetId(stream: cudaStream_t, id: *mut c_ulonglong) = stream::id;
-                cudaStreamIsCapturing(stream: cudaStream_t, status: *mut cudaStreamCaptureStatus) = stream::is_capturing;
-                cudaThreadExchangeStreamCaptureMode(mode: *mut cudaStreamCaptureMode) = stream::exchange_capture_mode;
+                cudaStreamIsCapturing(stream: cudaStream_t, status: *mut cudaStreamCaptureStatus) = capture::status;
+                cudaStreamBeginCapture(stream: cudaStream_t, mode: cudaStreamCaptureMode) = capture::begin;
+                cudaStreamEndCapture(stream: cudaStream_t, graph: *mut cudaGraph_t) = capture::end;
+                cudaThreadExchangeStreamCaptureMode(mode: *mut cudaStreamCaptureMode) = capture::exchange_mode;
                 cudaLaunchHostFunc(stream: cudaStream_t, func: cudaHostFn_t, data: *mut c_void) = stream::launch_host_func;
                 cudaStreamWaitEvent(stream: cudaStream_t, event: cudaEvent_t, flags: c_uint) = event::stream_wait;
                 cudaEventCreate(event: *mut cudaEvent_t) = event::create;
@@ -107,8 +111,16 @@ macro_rules! for_each_function {
                 cudaEventQuery(event: cudaEvent_t) = event::query;
                 cudaEventSynchronize(event: cudaEvent_t) = event::synchronize;
                 cudaEventElapsedTime(ms: *mut f32, start: cudaEvent_t, end: cudaEvent_t) = event::elapsed_time;
+                cudaGraphInstantiate(executable: *mut cudaGraphExec_t, graph: cudaGraph_t, flags: c_ulonglong) = graph::instantiate;
+                cudaGraphInstantiateWithFlags(executable: *mut cudaGraphExec_t, graph: cudaGraph_t, flags: c_ulonglong) = graph::instantiate;
+                cudaGraphUpload(executable: cudaGraphExec_t, stream: cudaStream_t) = graph::upload;
+                cudaGraphLaunch(executable: cudaGraphExec_t, stream: cudaStream_t) = graph::launch;
+                cudaGraphExecDestroy(executable: cudaGraphExec_t) = graph::destroy_executable;
+                cudaGraphDestroy(graph: cudaGraph_t) = graph::destroy;
+                cudaGraphRetainUserObject(graph: cudaGraph_t, object: cudaUserObject_t, count: c_uint, flags: c_uint) = graph::retain;
+                cudaUserObjectCreate(object: *mut cudaUserObject_t, data: *mut c_void, destructor: cudaHostFn_t, count: c_uint, flags: c_uint) = user_object::create;
             }
-            // For C programs only: `cuda_sys` has no such functions.
+            // `cuda_sys` has no such functions. The last two are the emulator's own.
             extra_cuda {
                 cudaGetDeviceProperties(properties: *mut c_void, device: c_int) = properties::of_cuda_13;
                 cudaGetDeviceProperties_v2(properties: *mut c_void, device: c_int) = properties::of_cuda_12;
@@ -116,6 +128,10 @@ macro_rules! for_each_function {
                 cudaDeviceReset() = device::synchronize;
                 cudaMallocManaged(ptr: *mut *mut c_void, len: usize, flags: c_uint) = memory::malloc_managed;
                 cudaMemcpyPeer(dst: *mut c_void, to: c_int, src: *const c_void, from: c_int, len: usize) = copy::copy_peer;
+                cudaUserObjectRetain(object: cudaUserObject_t, count: c_uint) = user_object::retain;
+                cudaUserObjectRelease(object: cudaUserObject_t, count: c_uint) = user_object::release;
+                ncclEmuLoadKernel(function: *mut *mut c_void, host: cudaHostFn_t) = launch::load;
+                ncclEmuLaunchKernel(function: *mut c_void, arguments: *const c_void, len: usize, stream: cudaStream_t) = launch::launch;
             }
             // Written out in `abi`, as they don't just turn a result into a code.
             special {

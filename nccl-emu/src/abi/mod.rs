@@ -21,9 +21,10 @@ pub mod types {
     pub use std::ffi::{c_char, c_int, c_uint, c_ulonglong, c_void};
 
     pub use cuda_sys::{
-        cudaDeviceAttr, cudaError_t, cudaEvent_t, cudaHostFn_t, cudaMemAccessDesc, cudaMemPool_t,
-        cudaMemPoolAttr, cudaMemPoolProps, cudaMemcpyKind, cudaPointerAttributes, cudaStream_t,
-        cudaStreamCaptureMode, cudaStreamCaptureStatus,
+        cudaDeviceAttr, cudaError_t, cudaEvent_t, cudaGraph_t, cudaGraphExec_t, cudaHostFn_t,
+        cudaMemAccessDesc, cudaMemPool_t, cudaMemPoolAttr, cudaMemPoolProps, cudaMemcpyKind,
+        cudaPointerAttributes, cudaStream_t, cudaStreamCaptureMode, cudaStreamCaptureStatus,
+        cudaUserObject_t,
     };
     pub use nccl_sys::{
         ncclCollConfig_t, ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclResult_t,

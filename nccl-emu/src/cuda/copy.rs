@@ -6,37 +6,56 @@ use std::sync::Arc;
 
 use cuda_sys::*;
 
-use super::{Allocation, Device, Result, SendPtr, Stream};
+use super::host::Registered;
+use super::{Allocation, Device, Result, SendPtr, Stream, capture};
 use crate::os::Segment;
 
 /// CUDA stages a copy of up to this size from pageable memory. A larger one waits for the stream.
 const STAGED: usize = 64 << 10;
 
-/// One side of a copy. Without an allocation it is pageable host memory.
+/// One side of a copy.
 struct Side {
     ptr: SendPtr<u8>,
-    allocation: Option<Arc<Allocation>>,
+    memory: Memory,
+}
+
+enum Memory {
+    Allocated(Arc<Allocation>),
+    Registered(Arc<Registered>),
+    Pageable,
 }
 
 impl Side {
     fn new(ptr: *const c_void, len: usize, on_device: bool) -> Result<Side> {
-        let allocation = Allocation::find(ptr.addr());
-        let valid = match &allocation {
-            Some(allocation) => len <= allocation.room_from(ptr.addr()),
-            None => !on_device && !ptr.is_null() && !Segment::any_contains(ptr.addr()),
+        let address = ptr.addr();
+        let (room, memory) = if let Some(found) = Allocation::find(address) {
+            (found.room_from(address), Memory::Allocated(found))
+        } else if let Some(found) = Registered::find(address) {
+            (found.room_from(address), Memory::Registered(found))
+        } else if on_device || ptr.is_null() || Segment::any_contains(address) {
+            return Err(cudaErrorInvalidValue);
+        } else {
+            (len, Memory::Pageable)
         };
-        let side = Side {
-            ptr: SendPtr(ptr.cast_mut().cast()),
-            allocation,
-        };
-        valid.then_some(side).ok_or(cudaErrorInvalidValue)
+        let ptr = SendPtr(ptr.cast_mut().cast());
+        (len <= room)
+            .then_some(Side { ptr, memory })
+            .ok_or(cudaErrorInvalidValue)
     }
 
-    /// The pointer, unless a free on another stream has got there first.
-    fn ptr(&self) -> Result<*mut u8> {
-        match &self.allocation {
-            Some(allocation) if allocation.is_freed() => Err(cudaErrorIllegalAddress),
-            _ => Ok(self.ptr.get()),
+    fn is_pageable(&self) -> bool {
+        matches!(self.memory, Memory::Pageable)
+    }
+
+    /// Lends the pointer, unless a free on another stream has got there first.
+    fn with(&self, access: impl FnOnce(*mut u8) -> Result) -> Result {
+        match &self.memory {
+            Memory::Allocated(allocation) if allocation.is_freed() => Err(cudaErrorIllegalAddress),
+            Memory::Registered(registered) => match registered.live.try_read() {
+                Ok(live) if *live => access(self.ptr.get()),
+                _ => Err(cudaErrorIllegalAddress),
+            },
+            _ => access(self.ptr.get()),
         }
     }
 }
@@ -58,24 +77,37 @@ pub(crate) unsafe fn copy_async(
     let both = kind == cudaMemcpyDeviceToDevice;
     let dst = Side::new(dst, len, both || kind == cudaMemcpyHostToDevice)?;
     let src = Side::new(src, len, both || kind == cudaMemcpyDeviceToHost)?;
-    if src.allocation.is_none() && dst.allocation.is_some() && len <= STAGED {
-        // SAFETY: the C caller promised `len` readable bytes of host memory.
-        let staged = unsafe { std::slice::from_raw_parts(src.ptr()?, len) }.to_vec();
-        stream.ordered().push(move || {
-            // SAFETY: `dst` holds an allocation with room for `len` bytes.
-            unsafe { dst.ptr()?.copy_from(staged.as_ptr(), len) };
-            Ok(())
-        });
-        return Ok(());
+    let pageable = src.is_pageable() || dst.is_pageable();
+    if pageable {
+        // A graph would keep a pointer whose life nothing here could check.
+        stream.outside_capture()?;
     }
-    let pageable = src.allocation.is_none() || dst.allocation.is_none();
-    let mark = stream.ordered().push(move || {
-        // SAFETY: each side holds an allocation with room for `len` bytes, or is the host memory
-        // of a caller who waits below.
-        unsafe { dst.ptr()?.copy_from(src.ptr()?, len) };
-        Ok(())
-    });
-    if pageable { mark.synchronize() } else { Ok(()) }
+    if src.is_pageable() && !dst.is_pageable() && len <= STAGED {
+        // SAFETY: the C caller promised `len` readable bytes of host memory.
+        let staged = unsafe { std::slice::from_raw_parts(src.ptr.get(), len) }.to_vec();
+        return stream.submit(move || {
+            dst.with(|dst| {
+                // SAFETY: `dst` is live memory with room for `len` bytes.
+                unsafe { dst.copy_from(staged.as_ptr(), len) };
+                Ok(())
+            })
+        });
+    }
+    let task = move || {
+        dst.with(|dst| {
+            src.with(|src| {
+                // SAFETY: each side is live memory with room for `len` bytes, or the host memory
+                // of a caller who waits below.
+                unsafe { dst.copy_from(src, len) };
+                Ok(())
+            })
+        })
+    };
+    if pageable {
+        stream.ordered().push(task).synchronize()
+    } else {
+        stream.submit(task)
+    }
 }
 
 pub(crate) unsafe fn copy(
@@ -84,6 +116,7 @@ pub(crate) unsafe fn copy(
     len: usize,
     kind: cudaMemcpyKind,
 ) -> Result {
+    capture::unsafe_call(&*Device::current()?)?;
     // SAFETY: the same contract.
     unsafe { copy_async(dst, src, len, kind, null_mut()) }?;
     let on_device = |address| Allocation::find(address).is_some_and(|found| !found.is_pinned());
@@ -124,15 +157,17 @@ pub(crate) fn fill_async(
     stream: cudaStream_t,
 ) -> Result {
     let stream = Stream::get(stream)?;
-    if len > 0 {
-        let dst = Side::new(dst, len, true)?;
-        stream.ordered().push(move || {
-            // SAFETY: `dst` holds an allocation with room for `len` bytes.
-            unsafe { dst.ptr()?.write_bytes(value as u8, len) };
-            Ok(())
-        });
+    if len == 0 {
+        return Ok(());
     }
-    Ok(())
+    let dst = Side::new(dst, len, true)?;
+    stream.submit(move || {
+        dst.with(|dst| {
+            // SAFETY: `dst` is live memory with room for `len` bytes.
+            unsafe { dst.write_bytes(value as u8, len) };
+            Ok(())
+        })
+    })
 }
 
 /// As in CUDA, it holds up the host only for pinned memory.

@@ -12,7 +12,7 @@ use cuda_sys::*;
 use super::memory::Usage;
 use super::pool::DefaultPool;
 use super::stream::Streams;
-use super::{Result, put};
+use super::{Result, capture, put};
 use crate::Machine;
 use crate::fault::Faults;
 use crate::os::Arena;
@@ -132,7 +132,10 @@ pub(crate) fn set(device: c_int) -> Result {
 }
 
 pub(crate) fn synchronize() -> Result {
-    Device::current()?.streams.synchronize()
+    let device = Device::current()?;
+    capture::none_on(&device)?;
+    capture::unsafe_call(&device)?;
+    device.streams.synchronize()
 }
 
 pub(crate) unsafe fn can_access_peer(can: *mut c_int, device: c_int, peer: c_int) -> Result {

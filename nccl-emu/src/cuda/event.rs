@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use cuda_sys::*;
 
+use super::capture::{self, Point};
 use super::queue::Mark;
 use super::{Device, Result, Stream, put};
 use crate::handles::Handles;
@@ -14,7 +15,15 @@ use crate::sync::lock;
 struct Event {
     device: Arc<Device>,
     timed: bool,
-    latest: Mutex<Option<Record>>,
+    latest: Mutex<Latest>,
+}
+
+#[derive(Clone, Default)]
+enum Latest {
+    #[default]
+    Never,
+    Record(Record),
+    Captured(Arc<Point>),
 }
 
 /// A wait takes a copy, so recording again or destroying the event doesn't affect it.
@@ -26,14 +35,19 @@ struct Record {
 
 static EVENTS: Handles<Event> = Handles::new();
 
+fn get(event: cudaEvent_t) -> Result<Arc<Event>> {
+    EVENTS.get(event).ok_or(cudaErrorInvalidResourceHandle)
+}
+
+/// The record that the host may wait for, or ask about.
 fn latest(event: cudaEvent_t) -> Result<Option<Record>> {
-    Ok(lock(
-        &EVENTS
-            .get(event)
-            .ok_or(cudaErrorInvalidResourceHandle)?
-            .latest,
-    )
-    .clone())
+    let event = get(event)?;
+    let latest = lock(&event.latest).clone();
+    match latest {
+        Latest::Captured(point) => Err(point.refuse()),
+        Latest::Never => capture::unsafe_call(&event.device).map(|()| None),
+        Latest::Record(record) => capture::unsafe_call(&event.device).map(|()| Some(record)),
+    }
 }
 
 pub(crate) unsafe fn create(event: *mut cudaEvent_t) -> Result {
@@ -47,6 +61,7 @@ pub(crate) unsafe fn create_with_flags(event: *mut cudaEvent_t, flags: c_uint) -
     }
     let device = Device::current()?;
     device.counters.events.add(1);
+    device.counters.made.add(1);
     let new = Event {
         device,
         timed: flags & cudaEventDisableTiming == 0,
@@ -71,9 +86,27 @@ pub(crate) fn record(event: cudaEvent_t, stream: cudaStream_t) -> Result {
     record_on(event, &*Stream::get(stream)?)
 }
 
-/// The one flag only matters during capture.
-pub(crate) fn record_with_flags(event: cudaEvent_t, stream: cudaStream_t, _: c_uint) -> Result {
-    record(event, stream)
+pub(crate) fn record_with_flags(event: cudaEvent_t, stream: cudaStream_t, flags: c_uint) -> Result {
+    let stream = Stream::get(stream)?;
+    external(event, &stream, flags, record_on)
+}
+
+/// With the external flag, a capture gets a node that makes the call at each launch.
+fn external(
+    event: cudaEvent_t,
+    stream: &Stream,
+    flags: c_uint,
+    call: fn(cudaEvent_t, &Stream) -> Result,
+) -> Result {
+    match flags {
+        0 => call(event, stream),
+        1 => {
+            let event = get(event).map(|_| super::SendPtr(event))?;
+            let seat = stream.seat()?.ok_or(cudaErrorIllegalState)?;
+            seat.add(move |stream: &Arc<Stream>| call(event.get(), stream))
+        }
+        _ => Err(cudaErrorInvalidValue),
+    }
 }
 
 pub(crate) fn record_on(event: cudaEvent_t, stream: &Stream) -> Result {
@@ -81,6 +114,10 @@ pub(crate) fn record_on(event: cudaEvent_t, stream: &Stream) -> Result {
         .get(event)
         .filter(|event| event.device.ordinal == stream.device.ordinal);
     let event = event.ok_or(cudaErrorInvalidResourceHandle)?;
+    if let Some(seat) = stream.seat()? {
+        *lock(&event.latest) = Latest::Captured(Arc::new(seat.point()?));
+        return Ok(());
+    }
     let time = event.timed.then(Arc::<OnceLock<Instant>>::default);
     let mark = match time.clone() {
         None => stream.ordered().mark(),
@@ -89,7 +126,7 @@ pub(crate) fn record_on(event: cudaEvent_t, stream: &Stream) -> Result {
             Ok(())
         }),
     };
-    *lock(&event.latest) = Some(Record { mark, time });
+    *lock(&event.latest) = Latest::Record(Record { mark, time });
     Ok(())
 }
 
@@ -104,12 +141,21 @@ pub(crate) fn synchronize(event: cudaEvent_t) -> Result {
     latest(event)?.map_or(Ok(()), |record| record.mark.synchronize())
 }
 
-pub(crate) fn stream_wait(stream: cudaStream_t, event: cudaEvent_t, _flags: c_uint) -> Result {
-    let stream = Stream::get(stream)?;
-    if let Some(record) = latest(event)? {
-        stream.ordered().wait_for(record.mark);
+pub(crate) fn stream_wait(stream: cudaStream_t, event: cudaEvent_t, flags: c_uint) -> Result {
+    external(event, &*Stream::get(stream)?, flags, wait_on)
+}
+
+fn wait_on(event: cudaEvent_t, stream: &Stream) -> Result {
+    let latest = lock(&get(event)?.latest).clone();
+    match (latest, stream.seat()?) {
+        (Latest::Never, _) => Ok(()),
+        (Latest::Captured(point), _) => point.precede(stream),
+        (Latest::Record(_), Some(seat)) => Err(seat.fail(cudaErrorStreamCaptureIsolation)),
+        (Latest::Record(record), None) => {
+            stream.ordered().wait_for(record.mark);
+            Ok(())
+        }
     }
-    Ok(())
 }
 
 pub(crate) unsafe fn elapsed_time(ms: *mut f32, start: cudaEvent_t, end: cudaEvent_t) -> Result {

@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::ffi::{c_uint, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Once, RwLock};
+use std::sync::{Arc, Once, OnceLock, RwLock, Weak};
 use std::time::{Duration, Instant};
 
 use cuda_sys::*;
 
+use super::host::Registered;
 use super::pool::Access;
-use super::{Device, Result, SendPtr, Stream, put};
+use super::reservation::Reservation;
+use super::{Device, Result, SendPtr, Stream, capture, put};
 use crate::sync::{lock, read, write};
 
 /// Fresh memory starts with this much junk, so that nothing comes to rely on zeros.
@@ -19,6 +21,8 @@ const PENDING_FREES: Duration = Duration::from_secs(2);
 
 pub(crate) enum Origin {
     Plain,
+    /// From `ncclMemAlloc`, which windows need.
+    Mapped,
     Pool(Arc<Access>),
     Pinned,
 }
@@ -30,6 +34,7 @@ pub(crate) struct Allocation {
     ptr: SendPtr<u8>,
     len: usize,
     freed: AtomicBool,
+    pub(super) reservation: OnceLock<Weak<Reservation>>,
 }
 
 /// What counts against a device's capacity.
@@ -60,6 +65,10 @@ impl Allocation {
         (address - start < allocation.len).then(|| allocation.clone())
     }
 
+    pub fn start(&self) -> *mut c_void {
+        self.ptr.get().cast()
+    }
+
     /// The bytes from `address`, which it holds, to its end.
     pub fn room_from(&self, address: usize) -> usize {
         self.ptr.get().addr() + self.len - address
@@ -71,6 +80,10 @@ impl Allocation {
 
     pub fn is_freed(&self) -> bool {
         self.freed.load(SeqCst)
+    }
+
+    pub(super) fn set_freed(&self, freed: bool) {
+        self.freed.store(freed, SeqCst);
     }
 
     /// Takes the allocation that starts at `ptr` off the map, and gives its bytes back.
@@ -115,7 +128,7 @@ impl Drop for Allocation {
 
 /// # Safety
 /// `out` is null or valid for a write.
-pub(super) unsafe fn allocate(
+pub(crate) unsafe fn allocate(
     out: *mut *mut c_void,
     device: Arc<Device>,
     len: usize,
@@ -141,8 +154,10 @@ pub(super) unsafe fn allocate(
     unsafe { ptr.write_bytes(0xcd, len.min(JUNK)) };
     if matches!(origin, Origin::Pinned) {
         device.counters.pinned_allocations.add(1);
+        device.counters.made.add(1);
     } else {
         device.counters.allocations.add(1);
+        device.counters.made.add(1);
         device.counters.bytes_allocated.add(len as u64);
     }
     let allocation = Allocation {
@@ -151,6 +166,7 @@ pub(super) unsafe fn allocate(
         ptr: SendPtr(ptr),
         len,
         freed: false.into(),
+        reservation: OnceLock::new(),
     };
     write(&LIVE).insert(ptr.addr(), Arc::new(allocation));
     // SAFETY: the caller's promise.
@@ -175,9 +191,14 @@ fn carve(device: &Device, len: usize) -> Option<*mut u8> {
     }
 }
 
+fn allocating_device() -> Result<Arc<Device>> {
+    let device = Device::current()?;
+    capture::unsafe_call(&device).map(|()| device)
+}
+
 pub(crate) unsafe fn malloc(out: *mut *mut c_void, len: usize) -> Result {
     // SAFETY: the C caller's out-pointer.
-    unsafe { allocate(out, Device::current()?, len, Origin::Plain) }
+    unsafe { allocate(out, allocating_device()?, len, Origin::Plain) }
 }
 
 /// The host can reach all device memory here.
@@ -188,7 +209,7 @@ pub(crate) unsafe fn malloc_managed(out: *mut *mut c_void, len: usize, _flags: c
 
 pub(crate) unsafe fn malloc_host(out: *mut *mut c_void, len: usize) -> Result {
     // SAFETY: the C caller's out-pointer.
-    unsafe { allocate(out, Device::current()?, len, Origin::Pinned) }
+    unsafe { allocate(out, allocating_device()?, len, Origin::Pinned) }
 }
 
 pub(crate) unsafe fn host_alloc(out: *mut *mut c_void, len: usize, flags: c_uint) -> Result {
@@ -209,6 +230,17 @@ pub(crate) fn free_host(ptr: *mut c_void) -> Result {
 }
 
 fn free_now(ptr: *mut c_void, pinned: bool) -> Result {
+    if let Some(allocation) = Allocation::find(ptr.addr()) {
+        capture::unsafe_call(&allocation.device)?;
+    }
+    match Reservation::of(ptr).filter(|_| !pinned) {
+        Some(reservation) => reservation.free(None),
+        None => release(ptr, pinned),
+    }
+}
+
+/// A free that no capture forbids.
+pub(crate) fn release(ptr: *mut c_void, pinned: bool) -> Result {
     if !ptr.is_null() {
         let allocation = Allocation::take(ptr, pinned)?;
         // `cudaFree` is documented not to synchronise for memory from a pool.
@@ -222,7 +254,15 @@ fn free_now(ptr: *mut c_void, pinned: bool) -> Result {
 
 pub(crate) fn free_async(ptr: *mut c_void, stream: cudaStream_t) -> Result {
     let stream = Stream::get(stream)?;
+    if let Some(reservation) = Reservation::of(ptr) {
+        return reservation.free(Some(&stream));
+    }
     if !ptr.is_null() {
+        // A graph can free only what a graph allocated.
+        if stream.seat()?.is_some() {
+            return Err(cudaErrorInvalidValue);
+        }
+        capture::unsafe_call(&stream.device)?;
         let allocation = Allocation::take(ptr, false)?;
         stream.ordered().push(move || {
             allocation.finish_free();
@@ -251,7 +291,10 @@ pub(crate) unsafe fn pointer_attributes(
     let attributes = match Allocation::find(ptr.addr()) {
         Some(a) if a.is_pinned() => Attributes(cudaMemoryTypeHost, a.device.ordinal, ptr, ptr),
         Some(a) => Attributes(cudaMemoryTypeDevice, a.device.ordinal, ptr, null),
-        None => Attributes(cudaMemoryTypeUnregistered, -2, null, ptr),
+        None => match Registered::find(ptr.addr()) {
+            Some(host) => Attributes(cudaMemoryTypeHost, host.device.ordinal, ptr, ptr),
+            None => Attributes(cudaMemoryTypeUnregistered, -2, null, ptr),
+        },
     };
     // SAFETY: the C caller's out-pointer, to a struct that starts with these fields.
     unsafe { put(out.cast(), attributes) }

@@ -1,16 +1,22 @@
-//! The CUDA runtime: devices, memory, streams and events.
+//! The CUDA runtime: devices, memory, streams, events and graphs.
 //!
 //! An `unsafe fn` that `abi` lists has the contract of the C function that it stands for.
 
+pub(crate) mod capture;
 pub(crate) mod copy;
 pub(crate) mod device;
 pub(crate) mod event;
+pub(crate) mod graph;
+pub(crate) mod host;
+pub(crate) mod launch;
 pub(crate) mod memory;
 pub(crate) mod pool;
 pub(crate) mod properties;
 mod queue;
+mod reservation;
 pub(crate) mod status;
 pub(crate) mod stream;
+pub(crate) mod user_object;
 
 pub(crate) use device::Device;
 pub(crate) use memory::{Allocation, Origin};
@@ -37,6 +43,14 @@ pub(crate) struct SendPtr<T>(pub *mut T);
 unsafe impl<T> Send for SendPtr<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for SendPtr<T> {}
+
+impl<T> Clone for SendPtr<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for SendPtr<T> {}
 
 impl<T> SendPtr<T> {
     /// A method, so that a closure captures the wrapper and not its field.

@@ -7,7 +7,8 @@ use std::sync::{Arc, OnceLock, Weak};
 use cuda_sys::*;
 
 use super::memory::{Origin, allocate};
-use super::{Device, Result, SendPtr, Stream, put};
+use super::reservation::Reservation;
+use super::{Device, Result, SendPtr, Stream, capture, put};
 use crate::handles::Handles;
 use crate::settings::MAX_DEVICES;
 
@@ -199,8 +200,15 @@ pub(crate) unsafe fn malloc_from(
     pool: cudaMemPool_t,
     stream: cudaStream_t,
 ) -> Result {
-    Stream::get(stream)?;
+    let seat = Stream::get(stream)?.seat()?;
     let (pool, device) = get(pool)?;
-    // SAFETY: the C caller's out-pointer.
-    unsafe { allocate(out, device, len, Origin::Pool(pool.access.clone())) }
+    if seat.is_none() {
+        capture::unsafe_call(&device)?;
+    }
+    // SAFETY: the C caller's out-pointer, which is then known not to be null.
+    let ptr = unsafe {
+        allocate(out, device, len, Origin::Pool(pool.access.clone()))?;
+        out.read()
+    };
+    seat.map_or(Ok(()), |seat| Reservation::capture(seat, ptr))
 }

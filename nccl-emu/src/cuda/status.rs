@@ -26,77 +26,44 @@ pub(crate) fn peek_at_last() -> cudaError_t {
     LAST.get()
 }
 
-/// The name and text of each code that the emulator gives.
-const CODES: [(cudaError_t, &CStr, &CStr); 16] = [
-    (cudaSuccess, c"cudaSuccess", c"no error"),
-    (
-        cudaErrorInvalidValue,
-        c"cudaErrorInvalidValue",
-        c"invalid argument",
-    ),
-    (
-        cudaErrorMemoryAllocation,
-        c"cudaErrorMemoryAllocation",
-        c"out of memory",
-    ),
-    (
-        cudaErrorInitializationError,
-        c"cudaErrorInitializationError",
-        c"initialization error",
-    ),
-    (
-        cudaErrorCudartUnloading,
-        c"cudaErrorCudartUnloading",
-        c"driver shutting down",
-    ),
-    (
-        cudaErrorInvalidMemcpyDirection,
-        c"cudaErrorInvalidMemcpyDirection",
-        c"invalid copy direction for memcpy",
-    ),
-    (
-        cudaErrorNoDevice,
-        c"cudaErrorNoDevice",
-        c"no CUDA-capable device is detected",
-    ),
-    (
-        cudaErrorInvalidDevice,
-        c"cudaErrorInvalidDevice",
-        c"invalid device ordinal",
-    ),
-    (
-        cudaErrorOperatingSystem,
-        c"cudaErrorOperatingSystem",
-        c"OS call failed or operation not supported on this OS",
-    ),
-    (
-        cudaErrorInvalidResourceHandle,
-        c"cudaErrorInvalidResourceHandle",
-        c"invalid resource handle",
-    ),
-    (cudaErrorNotReady, c"cudaErrorNotReady", c"device not ready"),
-    (
-        cudaErrorIllegalAddress,
-        c"cudaErrorIllegalAddress",
-        c"an illegal memory access was encountered",
-    ),
-    (
-        cudaErrorPeerAccessAlreadyEnabled,
-        c"cudaErrorPeerAccessAlreadyEnabled",
-        c"peer access is already enabled",
-    ),
-    (
-        cudaErrorPeerAccessNotEnabled,
-        c"cudaErrorPeerAccessNotEnabled",
-        c"peer access has not been enabled",
-    ),
-    (
-        cudaErrorLaunchFailure,
-        c"cudaErrorLaunchFailure",
-        c"unspecified launch failure",
-    ),
-    (cudaErrorUnknown, c"cudaErrorUnknown", c"unknown error"),
-];
+macro_rules! codes {
+    ($($code:ident: $text:literal,)*) => {
+        &[$(($code, concat!(stringify!($code), "\0"), $text)),*]
+    };
+}
+
+/// The name, as a C string, and the text of each code that the emulator gives.
+const CODES: &[(cudaError_t, &str, &CStr)] = codes! {
+    cudaSuccess: c"no error",
+    cudaErrorInvalidValue: c"invalid argument",
+    cudaErrorMemoryAllocation: c"out of memory",
+    cudaErrorInitializationError: c"initialization error",
+    cudaErrorCudartUnloading: c"driver shutting down",
+    cudaErrorInvalidMemcpyDirection: c"invalid copy direction for memcpy",
+    cudaErrorNoDevice: c"no CUDA-capable device is detected",
+    cudaErrorInvalidDevice: c"invalid device ordinal",
+    cudaErrorOperatingSystem: c"OS call failed or operation not supported on this OS",
+    cudaErrorInvalidResourceHandle: c"invalid resource handle",
+    cudaErrorNotReady: c"device not ready",
+    cudaErrorIllegalAddress: c"an illegal memory access was encountered",
+    cudaErrorPeerAccessAlreadyEnabled: c"peer access is already enabled",
+    cudaErrorPeerAccessNotEnabled: c"peer access has not been enabled",
+    cudaErrorLaunchFailure: c"unspecified launch failure",
+    cudaErrorUnknown: c"unknown error",
+    cudaErrorIllegalState: c"the operation cannot be performed in the present state",
+    cudaErrorNotSupported: c"operation not supported",
+    cudaErrorHostMemoryAlreadyRegistered: c"part or all of the requested memory range is already mapped",
+    cudaErrorHostMemoryNotRegistered: c"pointer does not correspond to a registered memory region",
+    cudaErrorStreamCaptureUnsupported: c"operation not permitted when stream is capturing",
+    cudaErrorStreamCaptureInvalidated: c"operation failed due to a previous error during capture",
+    cudaErrorStreamCaptureMerge: c"operation would result in a merge of separate capture sequences",
+    cudaErrorStreamCaptureUnmatched: c"capture was not ended in the same stream as it began",
+    cudaErrorStreamCaptureUnjoined: c"capturing stream has unjoined work",
+    cudaErrorStreamCaptureIsolation: c"dependency created on uncaptured work in another stream",
+    cudaErrorStreamCaptureImplicit: c"operation would make the legacy stream depend on a capturing blocking stream",
+    cudaErrorCapturedEvent: c"operation not permitted on an event last recorded in a capturing stream",
+    cudaErrorStreamCaptureWrongThread: c"attempt to terminate a thread-local capture sequence from another thread",
+};
 
 const UNRECOGNIZED: &CStr = c"unrecognized error code";
 
@@ -115,6 +82,5 @@ pub(crate) fn name(code: cudaError_t) -> *const c_char {
     CODES
         .iter()
         .find(|entry| entry.0 == code)
-        .map_or(UNRECOGNIZED, |entry| entry.1)
-        .as_ptr()
+        .map_or(UNRECOGNIZED.as_ptr(), |entry| entry.1.as_ptr().cast())
 }

@@ -1,6 +1,6 @@
 //! Streams, with the legacy and per-thread default streams and their implicit ordering.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::ffi::{c_int, c_uint, c_void};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
@@ -8,10 +8,14 @@ use std::sync::{Arc, Mutex, Weak};
 use cuda_sys::*;
 
 use super::queue::{Mark, Queue};
-use super::{Device, Result, put};
+use super::{Device, Result, capture, put};
 use crate::handles::Handles;
 use crate::sync::lock;
 
+/// As on recent GPUs. Priorities have no effect here.
+const GREATEST_PRIORITY: c_int = -5;
+
+#[derive(Clone)]
 pub(crate) struct Stream {
     pub device: Arc<Device>,
     queue: Arc<Queue>,
@@ -139,12 +143,40 @@ impl Stream {
         Arc::ptr_eq(&self.queue, &other.queue)
     }
 
-    fn end(&self) -> Mark {
-        if self.kind == Kind::Legacy {
+    pub(super) fn is_legacy(&self) -> bool {
+        self.kind == Kind::Legacy
+    }
+
+    /// Whether this is the legacy stream that `other` is ordered with.
+    pub(super) fn is_legacy_of(&self, other: &Stream) -> bool {
+        self.is_legacy()
+            && other.kind == Kind::Blocking
+            && self.device.ordinal == other.device.ordinal
+    }
+
+    /// A stream with no handle, which its maker must close.
+    pub(super) fn private(device: &Arc<Device>) -> Arc<Stream> {
+        Arc::new(Stream {
+            device: device.clone(),
+            queue: device.streams.add(Kind::NonBlocking),
+            kind: Kind::NonBlocking,
+            id: 0,
+        })
+    }
+
+    pub(super) fn close(&self) {
+        self.queue.close();
+    }
+
+    /// What the host waits for, or asks about.
+    fn end(&self) -> Result<Mark> {
+        self.outside_capture()?;
+        capture::unsafe_call(&self.device)?;
+        Ok(if self.kind == Kind::Legacy {
             self.ordered().mark()
         } else {
             self.queue.mark()
-        }
+        })
     }
 }
 
@@ -193,6 +225,7 @@ pub(crate) unsafe fn create_with_flags(stream: *mut cudaStream_t, flags: c_uint)
     };
     let device = Device::current()?;
     device.counters.streams.add(1);
+    device.counters.made.add(1);
     let (queue, id) = (device.streams.add(kind), NEXT_ID.fetch_add(1, Relaxed));
     // SAFETY: the C caller's out-pointer.
     unsafe {
@@ -213,18 +246,19 @@ pub(crate) fn destroy(stream: cudaStream_t) -> Result {
     let stream = STREAMS
         .remove(stream)
         .ok_or(cudaErrorInvalidResourceHandle)?;
-    stream.queue.close();
+    capture::abandon(&stream);
+    stream.close();
     stream.device.counters.streams.sub(1);
     Ok(())
 }
 
 pub(crate) fn synchronize(stream: cudaStream_t) -> Result {
-    Stream::get(stream)?.end().synchronize()
+    Stream::get(stream)?.end()?.synchronize()
 }
 
 pub(crate) fn query(stream: cudaStream_t) -> Result {
     Stream::get(stream)?
-        .end()
+        .end()?
         .query()?
         .then_some(())
         .ok_or(cudaErrorNotReady)
@@ -236,9 +270,9 @@ pub(crate) unsafe fn id(stream: cudaStream_t, id: *mut u64) -> Result {
 }
 
 pub(crate) unsafe fn priority_range(least: *mut c_int, greatest: *mut c_int) -> Result {
-    for out in [least, greatest].into_iter().filter(|out| !out.is_null()) {
-        // SAFETY: the C caller's out-pointer.
-        unsafe { put(out, 0) }?;
+    for (out, priority) in [(least, 0), (greatest, GREATEST_PRIORITY)] {
+        // SAFETY: the C caller's out-pointer, which may be null.
+        let _ = unsafe { put(out, priority) };
     }
     Ok(())
 }
@@ -249,29 +283,9 @@ pub(crate) unsafe fn launch_host_func(
     data: *mut c_void,
 ) -> Result {
     let (func, data) = (func.ok_or(cudaErrorInvalidValue)?, super::SendPtr(data));
-    Stream::get(stream)?.ordered().push(move || {
+    Stream::get(stream)?.submit(move || {
         // SAFETY: the C caller promised a function that takes this pointer, on any thread.
         unsafe { func(data.get()) };
         Ok(())
-    });
-    Ok(())
-}
-
-pub(crate) unsafe fn is_capturing(
-    stream: cudaStream_t,
-    status: *mut cudaStreamCaptureStatus,
-) -> Result {
-    Stream::get(stream)?;
-    // SAFETY: the C caller's out-pointer.
-    unsafe { put(status, cudaStreamCaptureStatusNone) }
-}
-
-pub(crate) unsafe fn exchange_capture_mode(mode: *mut cudaStreamCaptureMode) -> Result {
-    thread_local! {
-        static MODE: Cell<cudaStreamCaptureMode> = const { Cell::new(cudaStreamCaptureModeGlobal) };
-    }
-    // SAFETY: the C caller's pointer is null or valid.
-    let mode = unsafe { mode.as_mut() }.ok_or(cudaErrorInvalidValue)?;
-    *mode = MODE.replace(*mode);
-    Ok(())
+    })
 }

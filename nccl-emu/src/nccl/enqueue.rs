@@ -10,9 +10,9 @@ use nccl_sys::*;
 
 use super::comm::Comm;
 use super::kernel::Kernel;
-use super::op::{Buffer, Kind, Op};
-use super::{Failure, Result, collective, config, group};
-use crate::cuda::{self, Device, Stream};
+use super::op::{Buffer, CAPTURED, Kind, Op};
+use super::{Failure, Result, collective, config, group, replay};
+use crate::cuda::{self, Device, Stream, capture};
 use crate::reduce::Type;
 
 struct Call {
@@ -147,17 +147,18 @@ impl Call {
     unsafe fn add(&self, comm: &Arc<Comm>) -> Result {
         group::touch(&comm.device);
         comm.device.counters.nccl_ops.add(1);
-        let fault = comm.device.faults.next_op();
+        let captured = capture::anywhere() && self.is_captured(comm);
+        let fault = (!captured).then(|| comm.device.faults.next_op()).flatten();
         // Taken first, so that a revoke either refuses this op or cancels it.
         let watch = comm.watch();
         if comm.revoked.load(SeqCst) {
             return Err(Failure::usage("communicator was revoked"));
         }
         let build = || {
-            let op = Op {
-                fault,
-                ..self.to_op(comm)?
-            };
+            let mut op = self.to_op(comm)?;
+            op.fault = fault;
+            op.manner |= if captured { CAPTURED } else { 0 };
+            let op = op.slowed(comm);
             // SAFETY: the caller's promise.
             let event = unsafe { config::launch_event(self.config) }?;
             let alone = comm.ready()?.size() == 1 && !op.kind.is_transfer();
@@ -172,13 +173,12 @@ impl Call {
             let mut kernel = Kernel::new(comm.clone(), watch, stream, op, event);
             if alone {
                 // Even inside a group.
-                return kernel.launch();
+                return replay::launch(kernel);
             }
             if self.stream == cudaStreamPerThread && !comm.config.blocking {
                 kernel.misuse("a non-blocking communicator launches from another thread, so it can't use cudaStreamPerThread");
             }
-            group::add_kernel(kernel);
-            Ok(())
+            group::add_kernel(kernel)
         };
         // On a non-blocking communicator the error sticks.
         let result = build();
@@ -218,7 +218,12 @@ impl Call {
             send,
             recv,
             fault: None,
+            manner: 0,
         })
+    }
+
+    fn is_captured(&self, comm: &Comm) -> bool {
+        (self.stream(comm)).is_ok_and(|stream| matches!(stream.seat(), Ok(Some(_))))
     }
 
     /// NCCL makes the communicator's device current, so a default stream is that device's.

@@ -4,15 +4,15 @@ use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
-use std::thread;
 
 use nccl_sys::{ncclInternalError, ncclRemoteError};
 
 use super::comm::Comm;
 use super::kernel::Kernel;
-use super::{Failure, Result, connect};
+use super::{Failure, Result, connect, replay};
 use crate::cuda::{Device, device::current_ordinal};
 use crate::settings::MAX_DEVICES;
+use crate::threads::in_background;
 
 /// An init, split or teardown. Those of one group run side by side.
 pub(super) struct Job {
@@ -161,7 +161,7 @@ pub(super) fn add_job(job: Job) -> Result {
 }
 
 /// Adds to the communicator's one kernel in this group. The last to add decides the mode.
-pub(super) fn add_kernel(kernel: Kernel) {
+pub(super) fn add_kernel(kernel: Kernel) -> Result {
     with(|group| {
         group.blocking = Some(kernel.comm.config.blocking);
         match group
@@ -169,10 +169,14 @@ pub(super) fn add_kernel(kernel: Kernel) {
             .iter_mut()
             .find(|other| Arc::ptr_eq(&other.comm, &kernel.comm))
         {
-            Some(other) => other.merge(kernel),
+            Some(other) => {
+                replay::check_same_graph(&other.streams[0], &kernel.streams[0])?;
+                other.merge(kernel);
+            }
             None => group.kernels.push(kernel),
         }
-    });
+        Ok(())
+    })
 }
 
 fn guarded(work: impl FnOnce() -> Result) -> Result {
@@ -232,17 +236,6 @@ fn finish(
     Err(Failure::IN_PROGRESS)
 }
 
-/// Where no thread can be had the work is done on the spot, as NCCL may also finish at once.
-fn in_background(work: impl FnOnce() + Send + 'static) {
-    let (sender, receiver) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
-    let _ = thread::Builder::new()
-        .name("nccl-emu-job".into())
-        .spawn(move || receiver.recv().map(|work| work()));
-    if let Err(unsent) = sender.send(Box::new(work)) {
-        unsent.0();
-    }
-}
-
 fn run_jobs(mut jobs: Vec<Job>) -> Result {
     if jobs.len() < 2 {
         return jobs.pop().map_or(Ok(()), Job::run);
@@ -269,5 +262,6 @@ fn launch(mut kernels: Vec<Kernel>) -> Result {
     kernels.sort_by_key(|kernel| kernel.link().board.hash());
     kernels.iter().try_for_each(connect::announce)?;
     kernels.iter().try_for_each(connect::complete)?;
-    kernels.into_iter().try_for_each(Kernel::launch)
+    replay::check_siblings(&kernels)?;
+    kernels.into_iter().try_for_each(replay::launch)
 }

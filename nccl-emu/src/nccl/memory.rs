@@ -12,11 +12,15 @@ use crate::cuda;
 
 pub(crate) unsafe fn alloc(out: *mut *mut c_void, len: usize) -> Result {
     // SAFETY: the C caller's out-pointer.
-    Ok(unsafe { cuda::memory::malloc(out, len) }?)
+    Ok(
+        unsafe {
+            cuda::memory::allocate(out, cuda::Device::current()?, len, cuda::Origin::Mapped)
+        }?,
+    )
 }
 
 pub(crate) fn free(ptr: *mut c_void) -> Result {
-    Ok(cuda::memory::free(ptr)?)
+    Ok(cuda::memory::release(ptr, false)?)
 }
 
 pub(crate) unsafe fn register(

@@ -22,6 +22,7 @@ pub(crate) mod memory;
 mod op;
 mod p2p;
 pub(crate) mod redop;
+mod replay;
 mod skip;
 pub(crate) mod split;
 pub(crate) mod status;

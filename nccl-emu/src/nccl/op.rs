@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::comm::Comm;
 use super::link::Link;
 use super::{Failure, Result};
 use crate::cuda::{Allocation, Device, Origin, SendPtr};
@@ -72,6 +73,7 @@ impl fmt::Display for Kind {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Buffer {
     ptr: SendPtr<u8>,
     /// 0 where the rank doesn't use it. Saturated on overflow, which no allocation can hold.
@@ -169,12 +171,27 @@ impl Buffer {
 }
 
 /// A rank's factor for PreMulSum.
+#[derive(Clone)]
 pub(super) enum Scalar {
     Value(u64),
     /// Read when the kernel runs.
     OnDevice(Buffer),
 }
 
+/// Bits of [`Op::manner`].
+pub(super) const CAPTURED: u8 = 1;
+pub(super) const REGISTERED: u8 = 2;
+
+pub(super) fn manner_name(manner: u8) -> &'static str {
+    match (manner & CAPTURED != 0, manner & REGISTERED != 0) {
+        (false, false) => "a plain call",
+        (true, false) => "a captured call",
+        (false, true) => "registered buffers",
+        (true, true) => "a captured call on registered buffers",
+    }
+}
+
+#[derive(Clone)]
 pub(super) struct Op {
     pub kind: Kind,
     pub count: usize,
@@ -187,12 +204,34 @@ pub(super) struct Op {
     pub send: Buffer,
     pub recv: Buffer,
     pub fault: Option<OpFault>,
+    /// What else NCCL needs all ranks to do alike.
+    pub manner: u8,
 }
 
 impl Op {
     /// The bytes of `count` elements.
     pub fn block(&self) -> usize {
         self.count.saturating_mul(self.ty.size())
+    }
+
+    /// The bytes that cross this rank's link in each direction, unless it involves no other rank.
+    pub fn traffic(&self, link: &Link) -> Option<usize> {
+        let (block, others) = (self.block(), link.size() - 1);
+        if others == 0 || self.kind.is_transfer() && self.root == link.rank {
+            return None;
+        }
+        Some(match self.kind {
+            Kind::AllReduce => block.saturating_mul(2 * others) / link.size(),
+            Kind::Reduce | Kind::Broadcast | Kind::Send | Kind::Recv => block,
+            _ => block.saturating_mul(others),
+        })
+    }
+
+    #[inline]
+    pub fn slowed(mut self, comm: &Comm) -> Op {
+        let traffic = || self.traffic(comm.link.get()?);
+        self.fault = comm.device.faults.slow(self.fault, traffic);
+        self
     }
 
     /// Once this has passed, the op's pointers are safe to use for as long as it lives.

@@ -1,8 +1,10 @@
 //! The emulator at the level of its C ABI.
 
+mod capture;
 mod checker;
 mod collectives;
 mod faults;
+mod graphs;
 mod groups;
 mod ids;
 mod memory;
