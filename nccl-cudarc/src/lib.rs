@@ -1,1 +1,60 @@
-//! NCCL collectives on cudarc's slices and streams.
+//! NCCL collectives on cudarc's slices, views and streams, with no copy and no `unsafe`.
+//!
+//! ```no_run
+//! use nccl::{Communicator, ReduceOp::Sum};
+//! use nccl_cudarc::{CudarcStream, cudarc::driver::CudaContext};
+//!
+//! let cuda = CudaContext::new(0)?.new_stream()?;
+//! let stream = CudarcStream::new(&cuda)?;
+//! let id = stream.device().runtime().unique_id()?;
+//! let comm = Communicator::init(stream.device(), &id, 0, 1, &nccl_cudarc::config())?;
+//!
+//! let input = cuda.clone_htod(&[1.0f32, 2.0, 3.0])?;
+//! let mut output = cuda.alloc_zeros::<f32>(2)?;
+//! nccl_cudarc::scope(|s| {
+//!     let (src, dst) = (s.view(&stream, input.slice(1..))?, s.view_mut(&stream, &mut output)?);
+//!     comm.all_reduce(src, dst, Sum).enqueue()
+//! })?;
+//! stream.stream().synchronize()?; // unlike cudarc's waits, this has a deadline and reports failure
+//! assert_eq!(cuda.clone_dtoh(&output)?, [2.0, 3.0]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Inside a [`scope`], cudarc's memory is a [`nccl::DeviceSlice`] like any other. When the scope
+//! ends, cudarc learns of the work that was enqueued, and orders its own after it.
+//!
+//! Memory stays borrowed until then:
+//!
+//! ```compile_fail,E0505
+//! # use nccl_cudarc::{CudarcStream, cudarc::driver::CudaSlice};
+//! fn free_early(stream: &CudarcStream, slice: CudaSlice<f32>) {
+//!     nccl_cudarc::scope(|s| {
+//!         let _ = s.view(stream, &slice);
+//!         drop(slice);
+//!     });
+//! }
+//! ```
+//!
+//! And a view cannot leave its scope:
+//!
+//! ```compile_fail
+//! # use nccl_cudarc::{CudarcStream, cudarc::driver::CudaSlice};
+//! fn escape(stream: &CudarcStream, slice: &CudaSlice<f32>) {
+//!     let _ = nccl_cudarc::scope(|s| s.view(stream, slice));
+//! }
+//! ```
+
+mod memory;
+mod scope;
+mod stream;
+
+pub use cudarc;
+pub use memory::{Readable, Writable};
+pub use scope::{Scope, scope};
+pub use stream::CudarcStream;
+
+/// The default [`Config`](nccl::Config) with [`watch_each_op`](nccl::Config::watch_each_op) on, so
+/// that a stuck op is stopped at its deadline even while you wait in cudarc's own `synchronize`.
+pub fn config() -> nccl::Config {
+    nccl::Config::default().watch_each_op(true)
+}

@@ -1,0 +1,65 @@
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+use nccl::{Device, Error, ErrorKind, Result, Runtime, Stream};
+
+/// One of cudarc's streams, as a stream that collectives run on. Make it once and keep it.
+///
+/// cudarc knows nothing of a collective that failed: its downloads then give garbage. Wait through
+/// [`stream`](Self::stream) before you trust one.
+#[derive(Clone, Debug)]
+pub struct CudarcStream {
+    pub(crate) cudarc: Arc<CudaStream>,
+    stream: Stream,
+}
+
+impl CudarcStream {
+    /// Wraps `stream`, on its device of [`Runtime::cuda`]. cudarc's per-thread stream then works
+    /// only on this thread.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Runtime::cuda`], or [`InvalidArgument`](ErrorKind::InvalidArgument) if the stream
+    /// is not of its device's primary context, the only one that NCCL uses.
+    pub fn new(stream: &Arc<CudaStream>) -> Result<Self> {
+        // SAFETY: the installed CUDA runtime and cudarc both use the installed driver.
+        unsafe { Self::with_runtime(stream, &Runtime::cuda()?) }
+    }
+
+    /// Like [`new`](Self::new), in a runtime from [`Runtime::load`].
+    ///
+    /// # Safety
+    ///
+    /// `runtime` must run on the driver that cudarc uses.
+    pub unsafe fn with_runtime(stream: &Arc<CudaStream>, runtime: &Runtime) -> Result<Self> {
+        if !stream.context().is_primary() {
+            let message = "the stream is not of a primary context; use CudaContext::new";
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        let device = runtime.device(stream.context().ordinal())?;
+        device.share_pool_with_peers()?;
+        // SAFETY: the stream is of this device's primary context, and the clone keeps it alive.
+        // cudarc's graphs keep no memory alive either, which whoever captures one answers for.
+        let wrapped =
+            unsafe { Stream::from_raw(&device, stream.cu_stream().cast(), stream.clone()) }?;
+        Ok(Self {
+            cudarc: stream.clone(),
+            stream: wrapped,
+        })
+    }
+
+    /// The stream as `nccl` knows it: for waits with a deadline, `overlap` and buffers of its own.
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// The stream as cudarc knows it.
+    pub fn cudarc(&self) -> &Arc<CudaStream> {
+        &self.cudarc
+    }
+
+    /// The device to make a communicator on.
+    pub fn device(&self) -> &Device {
+        self.stream.device()
+    }
+}

@@ -1,0 +1,200 @@
+//! The adapter, through cudarc itself.
+#![cfg(target_os = "linux")]
+
+mod bench;
+#[path = "../../../tests/mock/mod.rs"]
+mod mock;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use bench::{Bench, occupy, wrap};
+use nccl::ReduceOp::Sum;
+use nccl::{ErrorKind, Result, group};
+use nccl_cudarc::cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
+use nccl_cudarc::{CudarcStream, config, scope};
+
+/// Asserts that `stream` does not get to its end while `busy` is held, and does afterwards.
+#[track_caller]
+fn assert_held_up(stream: &CudarcStream, busy: impl Sized) {
+    let end = stream.stream().record().unwrap();
+    let early = end.wait_timeout(Duration::from_millis(50)).unwrap();
+    drop(busy);
+    assert!(!early, "the stream ran ahead");
+    end.wait().unwrap();
+}
+
+fn address(slice: &CudaSlice<u32>, stream: &CudaStream) -> u64 {
+    slice.device_ptr(stream).0
+}
+
+mod any_runtime {
+    use super::*;
+
+    #[test]
+    fn one_thread_reduces_offset_views_on_every_device() -> Result<()> {
+        let bench = Bench::new();
+        let ranks = bench.contexts.len();
+        let (streams, comms) = bench.ranks(ranks, &config());
+        let upload = |(rank, stream): (u32, &CudarcStream)| {
+            let input = stream.cudarc().clone_htod(&[9, rank, 10 * rank, 9]);
+            (input.unwrap(), stream.cudarc().clone_htod(&[7; 5]).unwrap())
+        };
+        let mut slices: Vec<_> = (1..).zip(&streams).map(upload).collect();
+        scope(|s| {
+            let mut ops = Vec::new();
+            for ((comm, stream), (input, output)) in comms.iter().zip(&streams).zip(&mut slices) {
+                let src = s.view(stream, input.slice(1..3))?;
+                let dst = s.view_mut(stream, output.slice_mut(2..4))?;
+                ops.push(comm.all_reduce(src, dst, Sum));
+            }
+            group(ops)
+        })?;
+        let sum: u32 = (1..=ranks as u32).sum();
+        for (stream, (_, output)) in streams.iter().zip(&slices) {
+            stream.stream().synchronize()?;
+            let output = stream.cudarc().clone_dtoh(output).unwrap();
+            assert_eq!(output, [7, 7, sum, 10 * sum, 7]);
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn every_kind_of_memory_is_viewed_without_a_copy() -> Result<()> {
+        let bench = Bench::new();
+        let stream = &wrap(&bench.contexts[0].default_stream());
+        let mut slice = stream.cudarc().alloc_zeros::<u32>(8).unwrap();
+        let base = address(&slice, stream.cudarc());
+        let seen = |view: nccl::DeviceSlice<'_, u32>| (view.as_ptr() as u64 - base, view.len());
+        let part = slice.slice(2..5);
+        assert_eq!(scope(|s| s.view(stream, &slice).map(seen))?, (0, 8));
+        assert_eq!(scope(|s| s.view(stream, &part).map(seen))?, (8, 3));
+        let mut part = slice.slice_mut(7..);
+        assert_eq!(scope(|s| s.view(stream, &part).map(seen))?, (28, 1));
+        scope(|s| s.view_mut(stream, &mut part)?.fill(3))?;
+        let values = stream.cudarc().clone_dtoh(&slice).unwrap();
+        assert_eq!(values, [0, 0, 0, 0, 0, 0, 0, 3]);
+        Ok(())
+    }
+
+    #[test]
+    fn a_collective_waits_for_a_write_on_a_third_stream() -> Result<()> {
+        let bench = Bench::new();
+        let (streams, comms) = bench.ranks(1, &config());
+        let (stream, writer) = (&streams[0], bench.contexts[0].new_stream().unwrap());
+        let fresh = stream.cudarc().clone_htod(&[5u32; 4]).unwrap();
+        let [mut input, mut output] = [(); 2].map(|()| stream.cudarc().alloc_zeros(4).unwrap());
+        let busy = occupy(&writer);
+        writer.memcpy_dtod(&fresh, &mut input).unwrap();
+        scope(|s| {
+            let (src, dst) = (s.view(stream, &input)?, s.view_mut(stream, &mut output)?);
+            comms[0].all_reduce(src, dst, Sum).enqueue()
+        })?;
+        assert_held_up(stream, busy);
+        assert_eq!(stream.cudarc().clone_dtoh(&output).unwrap(), [5; 4]);
+        Ok(())
+    }
+
+    #[test]
+    fn a_read_on_a_third_stream_waits_for_the_work_even_after_a_panic() {
+        let bench = Bench::new();
+        let [stream, reader] = [(); 2].map(|()| wrap(&bench.contexts[0].new_stream().unwrap()));
+        let mut slice = stream.cudarc().alloc_zeros::<u8>(4).unwrap();
+        let mut copy = reader.cudarc().alloc_zeros::<u8>(4).unwrap();
+        let busy = occupy(stream.cudarc());
+        let work = || {
+            scope(|s| {
+                s.view_mut(&stream, &mut slice).unwrap().fill(6).unwrap();
+                panic!("in the scope");
+            })
+        };
+        catch_unwind(AssertUnwindSafe::<_>(work))
+            .map(|()| ())
+            .unwrap_err();
+        reader.cudarc().memcpy_dtod(&slice, &mut copy).unwrap();
+        assert_held_up(&reader, busy);
+        assert_eq!(reader.cudarc().clone_dtoh(&copy).unwrap(), [6; 4]);
+    }
+
+    #[test]
+    fn a_free_waits_for_a_read_that_cudarc_has_forgotten() -> Result<()> {
+        let bench = Bench::new();
+        let [stream, owner] = [(); 2].map(|()| wrap(&bench.contexts[0].new_stream().unwrap()));
+        let input = owner.cudarc().clone_htod(&[8u32; 4]).unwrap();
+        let mut output = stream.cudarc().alloc_zeros::<u32>(4).unwrap();
+        let busy = occupy(stream.cudarc());
+        scope(|s| {
+            s.view_mut(&stream, &mut output)?
+                .copy_from(s.view(&stream, &input)?)
+        })?;
+        // A later read takes the place of that one in cudarc's event.
+        address(&input, owner.cudarc());
+        drop(input);
+        assert_held_up(&owner, busy);
+        assert_eq!(stream.cudarc().clone_dtoh(&output).unwrap(), [8; 4]);
+        Ok(())
+    }
+
+    #[test]
+    fn bad_lengths_are_refused_and_the_communicator_goes_on() -> Result<()> {
+        let bench = Bench::new();
+        let (streams, comms) = bench.ranks(1, &config());
+        let stream = &streams[0];
+        let input = stream.cudarc().clone_htod(&[2.5f32; 1024]).unwrap();
+        let mut output = stream.cudarc().alloc_zeros::<f32>(1).unwrap();
+        let mut reduce = |len| {
+            scope(|s| {
+                let src = s.view(stream, input.slice(..len))?;
+                comms[0]
+                    .all_reduce(src, s.view_mut(stream, &mut output)?, Sum)
+                    .wait()
+            })
+        };
+        assert_eq!(reduce(1024).unwrap_err().kind(), ErrorKind::InvalidArgument);
+        reduce(1)?;
+        assert_eq!(stream.cudarc().clone_dtoh(&output).unwrap(), [2.5]);
+        Ok(())
+    }
+}
+
+/// These need a second device.
+mod two_devices {
+    use super::*;
+
+    #[test]
+    fn memory_of_another_device_is_refused() {
+        let bench = Bench::new();
+        let stream = wrap(&bench.contexts[0].default_stream());
+        let slice = bench.contexts[1]
+            .default_stream()
+            .alloc_zeros::<u8>(1)
+            .unwrap();
+        let error = scope(|s| s.view(&stream, &slice).map(drop)).unwrap_err();
+        assert_eq!(
+            error.to_string(),
+            "the memory is on device 1, but the stream is on device 0"
+        );
+    }
+
+    #[test]
+    fn a_missing_rank_ends_cudarcs_own_wait_and_is_reported() -> Result<()> {
+        let bench = Bench::new();
+        let (streams, comms) = bench.ranks(2, &config().timeout(Duration::from_secs(3)));
+        group(
+            comms
+                .iter()
+                .zip(&streams)
+                .map(|(c, s)| c.barrier(s.stream())),
+        )?;
+        let stream = &streams[0];
+        let mut slice = stream.cudarc().alloc_zeros::<u8>(1).unwrap();
+        scope(|s| {
+            let buffer = s.view_mut(stream, &mut slice)?;
+            comms[0].all_reduce_in_place(buffer, Sum).enqueue()
+        })?;
+        stream.cudarc().synchronize().unwrap();
+        let error = stream.stream().synchronize().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Timeout, "{error}");
+        Ok(())
+    }
+}
