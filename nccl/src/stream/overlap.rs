@@ -2,7 +2,7 @@ use std::cell::Cell;
 use std::fmt;
 use std::marker::PhantomData;
 
-use crate::{DeviceSlice, DeviceSliceMut, Element, Error, Result, Stream};
+use crate::{AnyElement, DeviceSlice, DeviceSliceMut, Error, Result, Stream};
 
 /// Lends a stream's memory to a second stream, inside [`Stream::overlap`].
 pub struct Overlap<'s, 'env: 's> {
@@ -64,7 +64,7 @@ impl<'s> Overlap<'s, '_> {
     ///
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the memory is not the main
     /// stream's, or the side stream is on another device.
-    pub fn lend<T: Element>(
+    pub fn lend<T: AnyElement>(
         &'s self,
         memory: impl Into<DeviceSlice<'s, T>>,
     ) -> Result<DeviceSlice<'s, T>> {
@@ -72,19 +72,19 @@ impl<'s> Overlap<'s, '_> {
         self.hand_over(memory.stream())?;
         // SAFETY: the side stream is now behind all earlier use. The memory stays borrowed until
         // the scope ends, where the main stream is put behind the side stream.
-        Ok(unsafe { DeviceSlice::from_raw_parts(self.side, memory.as_ptr(), memory.len()) })
+        Ok(unsafe { memory.on(self.side) })
     }
 
     /// Like [`lend`](Self::lend), but for writing: only the side stream may use the memory until
     /// the scope ends.
-    pub fn lend_mut<T: Element>(
+    pub fn lend_mut<T: AnyElement>(
         &'s self,
         memory: impl Into<DeviceSliceMut<'s, T>>,
     ) -> Result<DeviceSliceMut<'s, T>> {
-        let mut memory = memory.into();
+        let memory = memory.into();
         self.hand_over(memory.stream())?;
         // SAFETY: as in `lend`, and the borrow is exclusive.
-        Ok(unsafe { DeviceSliceMut::from_raw_parts(self.side, memory.as_mut_ptr(), memory.len()) })
+        Ok(unsafe { memory.on(self.side) })
     }
 
     fn hand_over(&self, owner: &Stream) -> Result<()> {
