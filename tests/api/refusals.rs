@@ -221,7 +221,7 @@ fn what_an_old_library_lacks_names_the_version_that_has_it() {
     expect_error(
         comm.barrier(&rig.streams[0]).config(&config).enqueue(),
         Unsupported,
-        &["2.32"],
+        &["2.31"],
     );
     expect_error(
         comm.shrink(&[1], &Config::default()),

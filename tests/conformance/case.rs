@@ -21,21 +21,28 @@ pub enum Kind {
     Gather,
     Scatter,
     AllToAll,
+    AllToAllUneven,
+    AllGatherUneven,
+    AllGatherUnevenInPlace,
+    ReduceScatterUneven,
+    ReduceScatterUnevenInPlace,
     /// Each rank sends to the rank `root` places after it: to itself, if `root` is 0.
     SendRecv,
 }
 
 use Kind::*;
 
-pub const REDUCTIONS: [Kind; 6] = [
+pub const REDUCTIONS: [Kind; 8] = [
     AllReduce,
     AllReduceInPlace,
     ReduceScatter,
     ReduceScatterInPlace,
     Reduce,
     ReduceInPlace,
+    ReduceScatterUneven,
+    ReduceScatterUnevenInPlace,
 ];
-pub const MOVES: [Kind; 8] = [
+pub const MOVES: [Kind; 11] = [
     AllGather,
     AllGatherInPlace,
     Broadcast,
@@ -44,6 +51,9 @@ pub const MOVES: [Kind; 8] = [
     Scatter,
     AllToAll,
     SendRecv,
+    AllToAllUneven,
+    AllGatherUneven,
+    AllGatherUnevenInPlace,
 ];
 
 impl Kind {
@@ -64,6 +74,14 @@ impl Kind {
             self,
             ReduceScatter | ReduceScatterInPlace | AllGather | AllGatherInPlace
         ) || matches!(self, Gather | Scatter | AllToAll)
+            || self.is_uneven()
+    }
+
+    pub fn is_uneven(self) -> bool {
+        matches!(
+            self,
+            AllToAllUneven | AllGatherUneven | AllGatherUnevenInPlace
+        ) || matches!(self, ReduceScatterUneven | ReduceScatterUnevenInPlace)
     }
 }
 
@@ -106,20 +124,53 @@ pub struct Contents {
 }
 
 impl Case {
+    /// The elements that go from one rank to another. Only an all-to-all's depend on `from`.
+    fn count(&self, from: usize, to: usize) -> usize {
+        let Case {
+            kind, len, seed, ..
+        } = *self;
+        // Some uneven ops get equal counts.
+        if !kind.is_uneven() || seed % 11 == 0 {
+            return len;
+        }
+        let from = if kind == AllToAllUneven { from } else { 0 };
+        [len, 0, len / 3, len.min(1), len + len / 2][(seed + 2 * from + to) % 5]
+    }
+
+    /// The counts that `rank` passes to an uneven op: of its input, and of its output.
+    pub fn counts(&self, rank: usize, ranks: usize) -> [Vec<usize>; 2] {
+        [
+            (0..ranks).map(|to| self.count(rank, to)).collect(),
+            (0..ranks).map(|from| self.count(from, rank)).collect(),
+        ]
+    }
+
     /// The buffer that `rank` passes to be read, and the one that it passes to be written.
     pub fn buffers(&self, rank: usize, ranks: usize) -> [Option<Contents>; 2] {
         use Source::*;
-        let Case { root, len, .. } = *self;
-        let chunk = |source, index: usize| Run {
+        let root = self.root;
+        let chunk = |source, index: usize| {
+            let from = match source {
+                Input(from) => from,
+                _ => rank,
+            };
+            Run {
+                source,
+                start: (0..index).map(|to| self.count(from, to)).sum(),
+                len: self.count(from, index),
+            }
+        };
+        // All that a rank puts into a gather.
+        let share = |source, of| Run {
             source,
-            start: index * len,
-            len,
+            start: 0,
+            len: self.count(0, of),
         };
         let one = |source, index| vec![chunk(source, index)];
         let each = |run: &dyn Fn(usize) -> Run| (0..ranks).map(run).collect::<Vec<_>>();
-        let own = one(Input(rank), 0);
+        let own = vec![share(Input(rank), rank)];
         let own_chunks = each(&|index| chunk(Input(rank), index));
-        let gathered = each(&|peer| chunk(Input(peer), 0));
+        let gathered = each(&|peer| share(Input(peer), peer));
         let is_root = rank == root;
 
         let out_of_place = |input: Option<Vec<Run>>, output: Option<Vec<Run>>| {
@@ -146,23 +197,27 @@ impl Case {
         match self.kind {
             AllReduce => out_of_place(Some(own), Some(one(Reduced, 0))),
             AllReduceInPlace => in_place(own, one(Reduced, 0)),
-            ReduceScatter => out_of_place(Some(own_chunks), Some(one(Reduced, rank))),
-            ReduceScatterInPlace => {
+            ReduceScatter | ReduceScatterUneven => {
+                out_of_place(Some(own_chunks), Some(one(Reduced, rank)))
+            }
+            ReduceScatterInPlace | ReduceScatterUnevenInPlace => {
                 let after = each(&|i| chunk(if i == rank { Reduced } else { Input(rank) }, i));
                 in_place(own_chunks, after)
             }
             Reduce => out_of_place(Some(own), is_root.then(|| one(Reduced, 0))),
             ReduceInPlace => in_place(own, one(if is_root { Reduced } else { Input(rank) }, 0)),
-            AllGather => out_of_place(Some(own), Some(gathered)),
-            AllGatherInPlace => {
-                let before = each(&|i| chunk(if i == rank { Input(rank) } else { Filler }, 0));
+            AllGather | AllGatherUneven => out_of_place(Some(own), Some(gathered)),
+            AllGatherInPlace | AllGatherUnevenInPlace => {
+                let before = each(&|i| share(if i == rank { Input(rank) } else { Filler }, i));
                 in_place(before, gathered)
             }
             Broadcast => out_of_place(is_root.then_some(own), Some(one(Input(root), 0))),
             BroadcastInPlace => in_place(own, one(Input(root), 0)),
             Gather => out_of_place(Some(own), is_root.then_some(gathered)),
             Scatter => out_of_place(is_root.then_some(own_chunks), Some(one(Input(root), rank))),
-            AllToAll => out_of_place(Some(own_chunks), Some(each(&|i| chunk(Input(i), rank)))),
+            AllToAll | AllToAllUneven => {
+                out_of_place(Some(own_chunks), Some(each(&|i| chunk(Input(i), rank))))
+            }
             SendRecv => out_of_place(
                 Some(own),
                 Some(one(Input((rank + ranks - root) % ranks), 0)),

@@ -1,6 +1,6 @@
 //! Runs cases on one rank and keeps the score.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -38,6 +38,7 @@ pub struct Checker<'a> {
     pub cases: usize,
     faults: usize,
     refusals: BTreeMap<&'static str, usize>,
+    skipped: BTreeSet<&'static str>,
 }
 
 impl<'a> Checker<'a> {
@@ -50,6 +51,7 @@ impl<'a> Checker<'a> {
             cases: 0,
             faults: 0,
             refusals: BTreeMap::new(),
+            skipped: BTreeSet::new(),
         })
     }
 
@@ -101,8 +103,10 @@ impl<'a> Checker<'a> {
             (rest, taken) = (Some(tail), bytes.end);
             head.slice(skipped..)
         };
+        let counts = |case: &Case| case.counts(comm.rank(), comm.size());
+        let counts: Vec<_> = cases.iter().map(counts).collect();
         let mut grouped = Vec::new();
-        for (case, [input, output], scalar, lack) in placed {
+        for ((case, [input, output], scalar, lack), counts) in placed.into_iter().zip(&counts) {
             let (input, output) = (input.map(&mut take).map(Into::into), output.map(&mut take));
             let ops = Call {
                 comm,
@@ -110,6 +114,7 @@ impl<'a> Checker<'a> {
                 input,
                 output,
                 scalar,
+                counts,
             }
             .ops()?;
             match (lack, issue) {
@@ -149,6 +154,26 @@ impl<'a> Checker<'a> {
         }
     }
 
+    /// The value of a call that needs NCCL 2.`minor`. On an older library it checks that the call
+    /// was refused, reports `what` as not run, and gives `None`.
+    pub fn since<T>(
+        &mut self,
+        minor: u32,
+        what: &'static str,
+        result: Result<T>,
+    ) -> Result<Option<T>> {
+        let Some(lack) = self.support.needs(minor, what) else {
+            return result.map(Some);
+        };
+        self.refused(lack, result);
+        Ok(None)
+    }
+
+    /// Reports `what` as not run, for a reason other than the library's version.
+    pub fn not_run(&mut self, what: &'static str) {
+        self.skipped.insert(what);
+    }
+
     pub fn fault(&mut self, what: String) {
         self.faults += 1;
         if self.faults <= FAULTS_SHOWN {
@@ -162,6 +187,9 @@ impl<'a> Checker<'a> {
         if self.rank.index() == self.rank.size() - 1 {
             for (what, times) in &self.refusals {
                 println!("lacking, and refused as documented: {what} ({times} times)");
+            }
+            for what in &self.skipped {
+                println!("not run: {what}");
             }
         }
         // The first rank to fail ends the job, so let the others print their faults first.

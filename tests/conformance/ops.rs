@@ -1,8 +1,8 @@
-//! Turns a case and its untyped buffers into calls of the typed API.
+//! Turns a case and its untyped buffers into calls of the API, with typed or dynamic views.
 
 use nccl::{
-    Communicator, DataType, DeviceSlice, DeviceSliceMut, Element, F8E4M3, F8E5M2, Op, PreMulSum,
-    ReduceOp, Reduction, Result, bf16, f16,
+    AnyElement, Communicator, DataType, DeviceSlice, DeviceSliceMut, Dyn, Element, F8E4M3, F8E5M2,
+    Op, PreMulSum, ReduceOp, Reduction, Result, bf16, f16,
 };
 
 use crate::case::{Case, Kind};
@@ -16,6 +16,8 @@ pub struct Call<'a> {
     pub output: Option<DeviceSliceMut<'a, u8>>,
     /// The bits of this rank's factor for `PreMulSum`.
     pub scalar: u64,
+    /// From `Case::counts`.
+    pub counts: &'a [Vec<usize>; 2],
 }
 
 impl<'a> Call<'a> {
@@ -41,33 +43,43 @@ impl<'a> Call<'a> {
 
     fn typed<T: Element>(self, scalar: T) -> Result<Vec<Op<'a>>> {
         assert_eq!(T::TYPE, self.case.format.data_type);
-        let Call { comm, case, .. } = self;
-        let input = self.input.map(|bytes| bytes.cast::<T>()).transpose()?;
-        let output = self.output.map(|bytes| bytes.cast::<T>()).transpose()?;
-        let operator = match case.operator {
-            None => return Ok(movement(comm, case, input, output)),
-            Some(Operator::PreMulSum) => {
-                return Ok(vec![reduction(
-                    comm,
-                    case,
-                    input,
-                    output,
-                    PreMulSum(scalar),
-                )]);
-            }
-            Some(Operator::Sum) => ReduceOp::Sum,
-            Some(Operator::Prod) => ReduceOp::Prod,
-            Some(Operator::Min) => ReduceOp::Min,
-            Some(Operator::Max) => ReduceOp::Max,
-            Some(Operator::Avg) => ReduceOp::Avg,
-        };
-        Ok(vec![reduction(comm, case, input, output, operator)])
+        let (data_type, input, output) = (T::TYPE, self.input, self.output);
+        let input = input.map(|bytes| bytes.cast_to(data_type)).transpose()?;
+        let output = output.map(|bytes| bytes.cast_to(data_type)).transpose()?;
+        let site = (self.comm, self.case, self.counts);
+        if self.case.seed / 16 % 2 == 0 {
+            return Ok(any(site, input, output, Dyn::from(scalar)));
+        }
+        let input = input.map(|view| view.downcast::<T>()).transpose()?;
+        let output = output.map(|view| view.downcast::<T>()).transpose()?;
+        Ok(any(site, input, output, scalar))
     }
 }
 
-fn reduction<'a, T: Element>(
-    comm: &'a Communicator,
-    case: Case,
+type Site<'a> = (&'a Communicator, Case, &'a [Vec<usize>; 2]);
+
+fn any<'a, T: AnyElement>(
+    site: Site<'a>,
+    input: Option<DeviceSlice<'a, T>>,
+    output: Option<DeviceSliceMut<'a, T>>,
+    scalar: T,
+) -> Vec<Op<'a>> {
+    let operator = match site.1.operator {
+        None => return movement(site, input, output),
+        Some(Operator::PreMulSum) => {
+            return vec![reduction(site, input, output, PreMulSum(scalar))];
+        }
+        Some(Operator::Sum) => ReduceOp::Sum,
+        Some(Operator::Prod) => ReduceOp::Prod,
+        Some(Operator::Min) => ReduceOp::Min,
+        Some(Operator::Max) => ReduceOp::Max,
+        Some(Operator::Avg) => ReduceOp::Avg,
+    };
+    vec![reduction(site, input, output, operator)]
+}
+
+fn reduction<'a, T: AnyElement>(
+    (comm, case, [counts, _]): Site<'a>,
     input: Option<DeviceSlice<'a, T>>,
     output: Option<DeviceSliceMut<'a, T>>,
     by: impl Reduction<T> + 'a,
@@ -77,15 +89,20 @@ fn reduction<'a, T: Element>(
         (Kind::AllReduceInPlace, None, Some(both)) => comm.all_reduce_in_place(both, by),
         (Kind::ReduceScatter, Some(input), Some(output)) => comm.reduce_scatter(input, output, by),
         (Kind::ReduceScatterInPlace, None, Some(both)) => comm.reduce_scatter_in_place(both, by),
+        (Kind::ReduceScatterUneven, Some(input), Some(output)) => {
+            comm.reduce_scatter_uneven(input, counts, output, by)
+        }
+        (Kind::ReduceScatterUnevenInPlace, None, Some(both)) => {
+            comm.reduce_scatter_uneven_in_place(both, counts, by)
+        }
         (Kind::Reduce, Some(input), output) => comm.reduce(input, output, by, case.root),
         (Kind::ReduceInPlace, None, Some(both)) => comm.reduce_in_place(both, by, case.root),
         _ => panic!("{case} has the wrong buffers"),
     }
 }
 
-fn movement<'a, T: Element>(
-    comm: &'a Communicator,
-    case: Case,
+fn movement<'a, T: AnyElement>(
+    (comm, case, [counts, received]): Site<'a>,
     input: Option<DeviceSlice<'a, T>>,
     output: Option<DeviceSliceMut<'a, T>>,
 ) -> Vec<Op<'a>> {
@@ -98,6 +115,15 @@ fn movement<'a, T: Element>(
         (Kind::Gather, Some(input), output) => comm.gather(input, output, root),
         (Kind::Scatter, input, Some(output)) => comm.scatter(input, output, root),
         (Kind::AllToAll, Some(input), Some(output)) => comm.all_to_all(input, output),
+        (Kind::AllToAllUneven, Some(input), Some(output)) => {
+            comm.all_to_all_uneven(input, counts, output, received)
+        }
+        (Kind::AllGatherUneven, Some(input), Some(output)) => {
+            comm.all_gather_uneven(input, output, counts)
+        }
+        (Kind::AllGatherUnevenInPlace, None, Some(both)) => {
+            comm.all_gather_uneven_in_place(both, counts)
+        }
         (Kind::SendRecv, Some(input), Some(output)) => {
             let (rank, ranks) = (comm.rank(), comm.size());
             let (to, from) = ((rank + root) % ranks, (rank + ranks - root) % ranks);

@@ -184,7 +184,7 @@ fn a_barrier_waits_for_the_last_rank(c: &mut Checker, comm: &Communicator) -> Ou
 fn a_configured_op_gives_the_same_result(c: &mut Checker, comm: &Communicator) -> Outcome {
     let mut cases = cases::sample(1, comm.size());
     // NCCL has no configured send or receive.
-    cases.retain(|case| case.kind != Kind::SendRecv);
+    cases.retain(|case| !matches!(case.kind, Kind::SendRecv | Kind::AllToAllUneven));
     c.run(
         comm,
         &cases,

@@ -40,6 +40,11 @@ impl Support {
         })
     }
 
+    /// What a call that came in NCCL 2.`minor` must be refused with, if the library is older.
+    pub fn needs(&self, minor: u32, what: &'static str) -> Option<Lack> {
+        unsupported_if(self.before(minor), what)
+    }
+
     fn before(&self, minor: u32) -> bool {
         self.nccl < Version::new(2, minor, 0)
     }
@@ -58,10 +63,10 @@ impl Support {
     }
 
     pub fn shrink(&self) -> Option<Lack> {
-        unsupported_if(self.before(27), "shrink before NCCL 2.27")
+        self.needs(27, "shrink before NCCL 2.27")
     }
 
     pub fn op_config(&self) -> Option<Lack> {
-        unsupported_if(self.before(32), "Op::config before NCCL 2.32")
+        self.needs(31, "Op::config before NCCL 2.31")
     }
 }

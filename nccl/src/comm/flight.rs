@@ -24,7 +24,7 @@ pub struct FlightRecord {
 pub struct OpRecord {
     sequence: u64,
     number: u64,
-    signature: Signature,
+    pub(crate) signature: Signature,
     stream_id: u64,
     confirmed: bool,
 }
@@ -53,8 +53,8 @@ impl FlightRecord {
     /// The record as one JSON object, whose `version` is 1.
     ///
     /// Its other keys are `rank`, `size`, `failure` (text or null) and `ops`. Each op has
-    /// `sequence`, `number`, `kind`, `count`, `type`, `operator`, `root`, `peer`, `file`, `line` and
-    /// `confirmed`; what does not apply to its kind is null.
+    /// `sequence`, `number`, `kind`, `count`, `received`, `type`, `operator`, `root`, `peer`,
+    /// `file`, `line` and `confirmed`; what does not apply to its kind is null.
     #[cfg(feature = "json")]
     pub fn to_json(&self) -> String {
         let op = |op: &OpRecord| {
@@ -63,6 +63,7 @@ impl FlightRecord {
                 "number": op.number(),
                 "kind": op.kind().to_string(),
                 "count": op.count(),
+                "received": op.received(),
                 "type": op.data_type().to_string(),
                 "operator": op.reduction().map(|reduction| reduction.to_string()),
                 "root": op.root(),
@@ -110,7 +111,8 @@ impl OpRecord {
     /// The number, from 1, by which the op matches those of other ranks: its place among the
     /// collectives, among the sends to its peer, or among the receives from it. Messages show it
     /// behind `#`. A gather, scatter or all-to-all also counts as the sends and receives that it
-    /// consists of.
+    /// consists of. For a one-sided op it is the signals given to its peer, or awaited from it, so
+    /// far.
     pub fn number(&self) -> u64 {
         self.number
     }
@@ -125,9 +127,21 @@ impl OpRecord {
         self.signature.kind
     }
 
-    /// The count as NCCL takes it: the elements per rank where a buffer has a chunk for each.
+    /// The count as NCCL takes it: the elements per rank where a buffer has a chunk for each. For
+    /// an uneven op it is the sum of the counts, or of the send counts, and for a wait the signals.
     pub fn count(&self) -> usize {
         self.signature.count
+    }
+
+    /// The elements that an uneven all-to-all receives in all.
+    pub fn received(&self) -> Option<usize> {
+        (self.kind() == OpKind::AllToAllUneven).then_some(self.signature.detail)
+    }
+
+    /// A digest of an uneven op's counts. The wrapping sum over all ranks is zero if their counts
+    /// fit together, and otherwise only by a chance of one in 2<sup>32</sup>.
+    pub fn checksum(&self) -> Option<u32> {
+        self.kind().is_uneven().then_some(self.signature.other_rank)
     }
 
     /// The element type.
@@ -147,10 +161,9 @@ impl OpRecord {
             .then_some(self.signature.other_rank as usize)
     }
 
-    /// The other rank of a send or receive.
+    /// The other rank of a send, a receive or a one-sided op.
     pub fn peer(&self) -> Option<usize> {
-        self.kind()
-            .is_transfer()
+        (self.kind().is_transfer() || self.kind().is_one_sided())
             .then_some(self.signature.other_rank as usize)
     }
 

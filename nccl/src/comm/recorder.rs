@@ -20,6 +20,8 @@ pub(crate) struct Recorder {
 struct Slot {
     site: AtomicPtr<Location<'static>>,
     count: AtomicUsize,
+    /// Stale in the slot of a plain op, whose kind has no use for it.
+    detail: AtomicUsize,
     packed: AtomicU64,
     stream_id: AtomicU64,
     number: AtomicU64,
@@ -45,14 +47,28 @@ impl Recorder {
     }
 
     /// Returns the op's sequence number. The turn makes this the only writer.
+    pub fn push(&self, turn: &Turn<'_>, signature: &Signature, number: u64, stream_id: u64) -> u64 {
+        let slot = &self.slots[(self.last.load(Relaxed) + 1) as usize % SLOTS];
+        slot.detail.store(signature.detail, Release);
+        let words = (signature.site, signature.count, signature.pack());
+        self.push_plain(turn, words, number, stream_id)
+    }
+
+    /// Like `push`, for an op without a detail, from its site, count and packed signature.
     #[inline(always)]
-    pub fn push(&self, _: &Turn<'_>, signature: &Signature, number: u64, stream_id: u64) -> u64 {
+    pub fn push_plain(
+        &self,
+        _: &Turn<'_>,
+        (site, count, packed): (&'static Location<'static>, usize, u64),
+        number: u64,
+        stream_id: u64,
+    ) -> u64 {
         let sequence = self.last.load(Relaxed) + 1;
         let slot = &self.slots[sequence as usize % SLOTS];
         slot.site
-            .store(std::ptr::from_ref(signature.site).cast_mut(), Release);
-        slot.count.store(signature.count, Release);
-        slot.packed.store(signature.pack(), Release);
+            .store(std::ptr::from_ref(site).cast_mut(), Release);
+        slot.count.store(count, Release);
+        slot.packed.store(packed, Release);
         slot.stream_id.store(stream_id, Release);
         slot.number.store(number, Release);
         self.last.store(sequence, Release);
@@ -81,8 +97,8 @@ impl Recorder {
             let slot = &self.slots[sequence as usize % SLOTS];
             // SAFETY: the pointer is null or was made from a `&'static Location`.
             let site = unsafe { slot.site.load(Acquire).as_ref() }?;
-            let signature =
-                Signature::unpack(slot.packed.load(Acquire), slot.count.load(Acquire), site)?;
+            let counts = [&slot.count, &slot.detail].map(|word| word.load(Acquire));
+            let signature = Signature::unpack(slot.packed.load(Acquire), counts, site)?;
             Some(Entry {
                 sequence,
                 signature,

@@ -6,23 +6,25 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::member::Member;
+use super::pieces::Transfer;
 use super::{Call, OpKind, subject};
+use crate::comm::Core;
 use crate::{Error, Observer, OpRecord, Result};
 
 /// Each send to the rank itself must have its receive, in order. NCCL would copy the send's length.
-pub(super) fn check_self_transfers(calls: &[Call<'_>], member: &Member<'_>) -> Result<()> {
+pub(super) fn check_self_transfers(calls: &[Call<'_>], core: &Arc<Core>) -> Result<()> {
     let of_kind = |kind| {
         calls.iter().filter(move |call| {
             call.signature.kind == kind
                 && call.is_transfer_to_self()
-                && Arc::ptr_eq(call.core, member.core)
+                && Arc::ptr_eq(call.core, core)
         })
     };
     let (mut sends, mut recvs) = (of_kind(OpKind::Send), of_kind(OpKind::Recv));
     loop {
         match (sends.next(), recvs.next()) {
             (None, None) => return Ok(()),
-            (Some(send), Some(recv)) => expect_match(send, recv, same_data)?,
+            (Some(send), Some(recv)) => expect_match(Half::of(send), Half::of(recv))?,
             (Some(send), None) => {
                 return Err(send.blame(Error::invalid(
                     "a send to the rank itself needs its recv in the same group",
@@ -39,7 +41,7 @@ pub(super) fn check_self_transfers(calls: &[Call<'_>], member: &Member<'_>) -> R
 
 /// Ops match by their number on each rank, not by their place in the group: one rank may have
 /// issued its half earlier.
-pub(super) fn check_siblings<'a>(calls: &[Call<'a>], members: &[Member<'_>]) -> Result<()> {
+pub(super) fn check_siblings(calls: &[Call<'_>], members: &[Member<'_>]) -> Result<()> {
     let has_sibling = |member: &&Member<'_>| {
         members.iter().any(|other| {
             other.core.family == member.core.family && other.core.rank != member.core.rank
@@ -50,38 +52,32 @@ pub(super) fn check_siblings<'a>(calls: &[Call<'a>], members: &[Member<'_>]) -> 
     }
     // The first call seen for each (family, sender and receiver if a transfer, number).
     let mut seen = HashMap::new();
-    let mut meet =
-        |key, call: &Call<'a>, agree: fn(&Call<'_>, &Call<'_>) -> bool| match seen.entry(key) {
-            Entry::Occupied(first) => expect_match(first.get(), call, agree),
-            Entry::Vacant(vacant) => {
-                vacant.insert(*call);
-                Ok(())
-            }
-        };
+    let mut meet = |key, half| match seen.entry(key) {
+        Entry::Occupied(first) => expect_match(*first.get(), half),
+        Entry::Vacant(vacant) => {
+            vacant.insert(half);
+            Ok(())
+        }
+    };
     for Member { core, turn, .. } in members.iter().filter(has_sibling) {
         let mut tally = turn.tally.clone();
         for call in calls.iter().filter(|call| Arc::ptr_eq(call.core, core)) {
-            if !call.signature.kind.is_transfer() {
+            let kind = call.signature.kind;
+            if !kind.is_transfer() && !kind.is_one_sided() {
                 meet(
                     (core.family, None, tally.count_collective()),
-                    call,
-                    same_collective,
+                    Half::of(call),
                 )?;
             }
-            for transfer in call
-                .transfers()
-                .filter(|transfer| transfer.peer != core.rank)
-            {
-                let ends = if transfer.sends {
-                    (core.rank, transfer.peer)
+            for part in call.transfers().filter(|part| part.peer != core.rank) {
+                let ends = if part.sends {
+                    (core.rank, part.peer)
                 } else {
-                    (transfer.peer, core.rank)
+                    (part.peer, core.rank)
                 };
-                meet(
-                    (core.family, Some(ends), tally.count_transfer(transfer)),
-                    call,
-                    same_data,
-                )?;
+                let number = tally.count_transfer(part.sends, part.peer);
+                let part = Some(part);
+                meet((core.family, Some(ends), number), Half { call, part })?;
             }
         }
     }
@@ -91,6 +87,20 @@ pub(super) fn check_siblings<'a>(calls: &[Call<'a>], members: &[Member<'_>]) -> 
 /// Shows each supervisor that asks for it all its ops at once, so that it can exchange them with
 /// the other ranks in one step, whatever their order.
 pub(super) fn seek_approval(calls: &[Call<'_>], members: &[Member<'_>]) -> Result<()> {
+    approve(members, |Member { core, turn, .. }| {
+        let mut tally = turn.tally.clone();
+        let own = calls.iter().filter(|call| Arc::ptr_eq(call.core, core));
+        own.zip(core.recorder.last() + 1..)
+            .map(|(call, sequence)| OpRecord::proposed(sequence, tally.count(call), call.signature))
+            .collect()
+    })
+}
+
+/// Like `seek_approval`, for the ops that `proposals` gives for each member.
+pub(super) fn approve(
+    members: &[Member<'_>],
+    proposals: impl Fn(&Member<'_>) -> Vec<OpRecord>,
+) -> Result<()> {
     let mut asking: Vec<_> = members
         .iter()
         .filter(|member| member.core.needs_approval.load(Relaxed))
@@ -109,17 +119,10 @@ pub(super) fn seek_approval(calls: &[Call<'_>], members: &[Member<'_>]) -> Resul
         };
         let charges: Vec<_> = asking.extract_if(.., is_its).collect();
         let (mut ops, mut first) = (Vec::new(), None);
-        for Member { core, turn, .. } in &charges {
-            let (mut tally, own) = (
-                turn.tally.clone(),
-                calls.iter().filter(|call| Arc::ptr_eq(call.core, core)),
-            );
-            for (call, sequence) in own.zip(core.recorder.last() + 1..) {
-                first.get_or_insert(call);
-                ops.push((
-                    Observer::new(core),
-                    OpRecord::proposed(sequence, tally.count(call), call.signature),
-                ));
+        for member in &charges {
+            for op in proposals(member) {
+                first.get_or_insert((member.core, op));
+                ops.push((Observer::new(member.core), op));
             }
         }
         let self_timed = |on| {
@@ -133,7 +136,10 @@ pub(super) fn seek_approval(calls: &[Call<'_>], members: &[Member<'_>]) -> Resul
         // A communicator that was revoked meanwhile must not launch.
         let failure = members.iter().find_map(|member| member.core.gate.failure());
         if let Err(error) = verdict.and(failure.map_or(Ok(()), Err)) {
-            let error = first.unwrap_or(&calls[0]).blame(error);
+            let error = match first {
+                Some((core, op)) => error.during(subject(core, &op.signature)),
+                None => error,
+            };
             if error.is_fatal() {
                 charges
                     .iter()
@@ -145,26 +151,63 @@ pub(super) fn seek_approval(calls: &[Call<'_>], members: &[Member<'_>]) -> Resul
     Ok(())
 }
 
-fn same_data(a: &Call<'_>, b: &Call<'_>) -> bool {
-    (a.signature.count, a.signature.data_type) == (b.signature.count, b.signature.data_type)
+/// One rank's side of a match: a whole op, or one of the sends and receives that it consists of.
+#[derive(Clone, Copy)]
+struct Half<'c, 'a> {
+    call: &'c Call<'a>,
+    part: Option<Transfer>,
 }
 
-fn same_collective(a: &Call<'_>, b: &Call<'_>) -> bool {
-    (a.signature.count, a.signature.pack()) == (b.signature.count, b.signature.pack())
+impl<'c, 'a> Half<'c, 'a> {
+    fn of(call: &'c Call<'a>) -> Self {
+        let is_transfer = call.signature.kind.is_transfer();
+        let part = call.transfers().next().filter(|_| is_transfer);
+        Self { call, part }
+    }
+
+    fn agrees_with(self, other: Self) -> bool {
+        let (a, b) = (&self.call.signature, &other.call.signature);
+        let alike = (a.kind, a.reduction) == (b.kind, b.reduction);
+        a.data_type == b.data_type
+            && match (
+                self.part.zip(other.part),
+                self.call.counts.zip(other.call.counts),
+            ) {
+                (Some((ours, theirs)), _) => ours.count == theirs.count,
+                // The counts of an all-to-all are compared as its sends and receives.
+                (None, Some((ours, theirs))) => {
+                    alike && (a.kind == OpKind::AllToAllUneven || ours.input == theirs.input)
+                }
+                (None, None) => alike && (a.count, a.other_rank) == (b.count, b.other_rank),
+            }
+    }
+
+    fn arguments(self) -> String {
+        let signature = &self.call.signature;
+        match (self.call.counts, self.part) {
+            (
+                Some(_),
+                Some(Transfer {
+                    sends, peer, count, ..
+                }),
+            ) => {
+                let way = if sends { "to" } else { "from" };
+                format!("{count} x {}, {way} rank {peer}", signature.data_type)
+            }
+            (Some(counts), None) => format!("{}, counts {:?}", signature.arguments(), counts.input),
+            (None, _) => signature.arguments(),
+        }
+    }
 }
 
-fn expect_match(
-    first: &Call<'_>,
-    second: &Call<'_>,
-    agree: fn(&Call<'_>, &Call<'_>) -> bool,
-) -> Result<()> {
-    if agree(first, second) {
+fn expect_match(first: Half<'_, '_>, second: Half<'_, '_>) -> Result<()> {
+    if first.agrees_with(second) {
         return Ok(());
     }
-    Err(second.blame(Error::invalid(format!(
+    Err(second.call.blame(Error::invalid(format!(
         "it has ({}), but must agree with {}, which has ({})",
-        second.signature.arguments(),
-        subject(first.core, &first.signature),
-        first.signature.arguments(),
+        second.arguments(),
+        subject(first.call.core, &first.call.signature),
+        first.arguments(),
     ))))
 }

@@ -4,21 +4,64 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use nccl_sys::ncclInvalidArgument;
+use nccl_sys::{ncclCollConfig_t, ncclInvalidArgument};
 use smallvec::SmallVec;
 
 use super::issue::Launch;
 use super::member::{Left, Member};
-use super::{Call, agreement};
+use super::{Call, OpKind, agreement};
 use crate::backoff::{poll, poll_for};
 use crate::comm::{Core, Turn};
-use crate::native::{NcclFailure, nccl};
-use crate::{Error, ErrorKind, Event, ReductionKind, Result, Stream};
+use crate::native::{Context, NcclFailure, nccl};
+use crate::{Error, ErrorKind, Event, Result, Stream};
 
-struct Batch<'a, 'b> {
+pub(super) struct Batch<'a, 'b> {
     calls: &'b [Call<'a>],
     /// By address, which is the order of locking.
     members: SmallVec<[Member<'a>; 2]>,
+    /// Those of the calls that have one, by the index of the call.
+    configs: Vec<(usize, ncclCollConfig_t)>,
+}
+
+/// What NCCL has answered to the calls of a batch.
+pub(super) struct Issued {
+    outcome: Result<()>,
+    /// A group in which NCCL refused an op is dropped whole; after any other error, part of it ran.
+    refused: bool,
+    in_progress: bool,
+}
+
+impl Issued {
+    #[inline]
+    pub fn new() -> Self {
+        Self {
+            outcome: Ok(()),
+            refused: false,
+            in_progress: false,
+        }
+    }
+
+    #[inline]
+    pub fn is_plain_success(&self) -> bool {
+        self.outcome.is_ok() && !self.in_progress
+    }
+
+    /// Notes the answer to `call`, and returns whether to go on with the next.
+    pub fn note(&mut self, call: &Call<'_>, turn: &Turn<'_>, failure: NcclFailure) -> bool {
+        self.refused = failure.code == Some(ncclInvalidArgument);
+        self.note_end(call, turn, failure);
+        self.outcome.is_ok()
+    }
+
+    /// Notes the answer to the end of the group that `first` began.
+    #[cold]
+    pub fn note_end(&mut self, first: &Call<'_>, turn: &Turn<'_>, failure: NcclFailure) {
+        if failure.is_in_progress() {
+            self.in_progress = true;
+        } else if self.outcome.is_ok() {
+            self.outcome = Err(first.blame(turn.explain(failure)));
+        }
+    }
 }
 
 /// Enqueues `calls` as one. With `watch`, returns an event behind them, if they could be watched.
@@ -32,13 +75,11 @@ pub(super) fn submit(calls: &[Call<'_>], watch: bool) -> Result<Option<Event>> {
         .enter()
         .map_err(|error| first.blame(error))?;
     let mut batch = Batch::lock(calls)?;
-    batch
-        .members
-        .iter()
-        .try_for_each(|member| agreement::check_self_transfers(calls, member))?;
-    agreement::check_siblings(calls, &batch.members)?;
     agreement::seek_approval(calls, &batch.members)?;
-    let launches = batch.prepare(watch)?;
+    let launches = batch.prepare()?;
+    for member in &mut batch.members {
+        member.mark_start(watch, calls)?;
+    }
 
     let libs = first.core.libs();
     let grouped = calls.len() > 1 || first.is_composed();
@@ -48,75 +89,52 @@ pub(super) fn submit(calls: &[Call<'_>], watch: bool) -> Result<Option<Event>> {
             .map_err(|failure| first.blame(libs.explain(failure)))?;
     }
     for call in calls {
-        let turn = batch.turn(call);
+        let index = batch.index(call);
+        let Member { turn, lane, .. } = &mut batch.members[index];
         let number = turn.tally.count(call);
-        let sequence = call
-            .core
-            .recorder
-            .push(turn, &call.signature, number, call.stream.state.id);
-        batch.member(call).lane.announce(sequence);
+        let recorder = &call.core.recorder;
+        lane.announce(recorder.push(turn, &call.signature, number, lane.stream_id));
     }
-    // Composed collectives also send to the rank itself, and must not pair up with the user's.
-    let pairs = || calls.iter().zip(&launches);
-    let mut in_order = pairs()
-        .filter(|(c, _)| !c.is_transfer_to_self())
-        .chain(pairs().filter(|(c, _)| c.is_transfer_to_self()));
-    let mut in_progress = false;
-    let mut accept = |call: &Call<'_>, called: Result<(), NcclFailure>| match called {
-        Err(failure) if !failure.is_in_progress() => Err(batch.member(call).turn.explain(failure)),
-        _ => {
-            in_progress |= called.is_err();
-            Ok(())
-        }
+    // Composed collectives also send to the rank itself, and must not pair up with the user's. A
+    // wait would hold up the puts behind it, which its peer may be waiting for.
+    let is_late = |&i: &usize| {
+        calls[i].is_transfer_to_self() || calls[i].signature.kind == OpKind::WaitSignal
     };
-    let mut outcome = in_order.try_for_each(|(call, launch)| {
-        let mut issue = || {
-            // One rank's collectives launch at once, on whichever device is current.
-            entered.switch_to(call.core.context())?;
-            let config = call.config.map(|config| config.to_raw()).transpose()?;
-            // SAFETY: the buffers fit the op, the member holds the turn, and the stream is on the
-            // communicator's device, which is current.
-            accept(call, unsafe { launch.issue(call, config.as_ref()) })
-        };
-        issue().map_err(|error| call.blame(error))
-    });
-    // A group in which NCCL refused an op is dropped whole; after any other error, part of it ran.
-    let refused = outcome
-        .as_ref()
-        .is_err_and(|error| error.code() == Some(ncclInvalidArgument.0 as i32));
-    if grouped {
-        // SAFETY: takes no arguments, and the turns keep every handle in the group live.
-        let ended = accept(first, unsafe { nccl!(libs, ncclGroupEnd()) });
-        outcome = outcome.and(ended.map_err(|error| first.blame(error)));
+    let all = || 0..calls.len();
+    let order = all().filter(|i| !is_late(i)).chain(all().filter(is_late));
+    let mut issued = Issued::new();
+    // SAFETY: a group is open unless there is just one call of NCCL's to make.
+    unsafe { batch.issue(order, &launches, |to| entered.switch_to(to), &mut issued) };
+    // SAFETY: takes no arguments, and the turns keep every handle in the group live.
+    if grouped && let Err(failure) = unsafe { nccl!(libs, ncclGroupEnd()) } {
+        issued.note_end(first, &batch.member(first).turn, failure);
     }
-    if outcome.is_err() {
+    if issued.outcome.is_err() {
         entered.forget_current();
     }
-    batch.conclude(outcome, refused, in_progress)
+    batch.conclude(issued)
 }
 
-/// Takes over from the shortcut, whose call did not return plain success.
-pub(super) fn resume<'a>(call: &Call<'a>, turn: Turn<'a>, failure: NcclFailure) -> Result<()> {
-    let outcome = if failure.is_in_progress() {
-        Ok(())
-    } else {
-        Err(call.blame(turn.explain(failure)))
+/// Takes over from the shortcut, whose calls did not all return plain success.
+#[cold]
+pub(super) fn resume<'a>(calls: &[Call<'a>], turn: Turn<'a>, issued: Issued) -> Result<()> {
+    let batch = Batch {
+        calls,
+        members: smallvec::smallvec![Member::new(&calls[0], turn)],
+        configs: Vec::new(),
     };
-    let members = smallvec::smallvec![Member::new(call, turn)];
-    let refused = failure.code == Some(ncclInvalidArgument);
-    Batch {
-        calls: std::slice::from_ref(call),
-        members,
-    }
-    .conclude(outcome, refused, failure.is_in_progress())
-    .map(drop)
+    batch.conclude(issued).map(drop)
 }
 
 impl<'a, 'b> Batch<'a, 'b> {
-    fn lock(calls: &'b [Call<'a>]) -> Result<Self> {
+    /// Checks the calls, each and together, and takes the turns of their communicators.
+    pub fn lock(calls: &'b [Call<'a>]) -> Result<Self> {
         let mut leaders = SmallVec::<[&Call<'a>; 16]>::new();
-        for call in calls {
-            call.check_support().map_err(|error| call.blame(error))?;
+        let mut configs = Vec::new();
+        for (index, call) in calls.iter().enumerate() {
+            if let Some(config) = call.check_support().map_err(|error| call.blame(error))? {
+                configs.push((index, config));
+            }
             match leaders
                 .binary_search_by_key(&Arc::as_ptr(call.core), |leader| Arc::as_ptr(leader.core))
             {
@@ -138,16 +156,27 @@ impl<'a, 'b> Batch<'a, 'b> {
             }
         }
         let join = |call: &&Call<'a>| {
-            let turn = call
-                .core
-                .turn()
-                .map_err(|cause| call.blame(cause.during("the communicator has failed")))?;
+            let turn = call.core.turn().map_err(|cause| match cause.is_fatal() {
+                true => call.blame(cause.during("the communicator has failed")),
+                false => call.blame(cause),
+            })?;
             Ok(Member::new(call, turn))
         };
+        let mut members = SmallVec::new();
+        for leader in &leaders {
+            members.push(join(leader)?);
+            agreement::check_self_transfers(calls, leader.core)?;
+        }
+        agreement::check_siblings(calls, &members)?;
         Ok(Self {
             calls,
-            members: leaders.iter().map(join).collect::<Result<_>>()?,
+            members,
+            configs,
         })
+    }
+
+    pub fn cores(&self) -> impl Iterator<Item = &'a Arc<Core>> {
+        self.members.iter().map(|member| member.core)
     }
 
     fn index(&self, call: &Call<'_>) -> usize {
@@ -155,7 +184,7 @@ impl<'a, 'b> Batch<'a, 'b> {
             .partition_point(|member| Arc::as_ptr(member.core) < Arc::as_ptr(call.core))
     }
 
-    fn member(&self, call: &Call<'_>) -> &Member<'a> {
+    pub fn member(&self, call: &Call<'_>) -> &Member<'a> {
         &self.members[self.index(call)]
     }
 
@@ -165,7 +194,7 @@ impl<'a, 'b> Batch<'a, 'b> {
     }
 
     /// Does all that can fail without harm, before the first op is issued.
-    fn prepare(&mut self, watch: bool) -> Result<SmallVec<[Launch; 16]>> {
+    pub fn prepare(&mut self) -> Result<SmallVec<[Launch; 16]>> {
         let mut launches = SmallVec::new();
         for call in self.calls {
             let index = self.index(call);
@@ -175,18 +204,61 @@ impl<'a, 'b> Batch<'a, 'b> {
                     .map_err(|error| call.blame(error))?,
             );
         }
-        self.members
-            .iter_mut()
-            .try_for_each(|member| member.mark_start(watch, self.calls))?;
         Ok(launches)
     }
 
-    fn conclude(
-        mut self,
-        outcome: Result<()>,
-        refused: bool,
-        in_progress: bool,
-    ) -> Result<Option<Event>> {
+    /// Hands the calls with these indices to NCCL, until one fails.
+    ///
+    /// # Safety
+    ///
+    /// `launches` must be from `prepare`. A group must be open if any call is composed.
+    pub unsafe fn issue(
+        &self,
+        indices: impl Iterator<Item = usize>,
+        launches: &[Launch],
+        mut switch_to: impl FnMut(&Context) -> Result<()>,
+        issued: &mut Issued,
+    ) {
+        for index in indices {
+            let call = &self.calls[index];
+            // One rank's collectives launch at once, on whichever device is current.
+            if let Err(error) = switch_to(call.core.context()) {
+                issued.outcome = Err(call.blame(error));
+                return;
+            }
+            let config = self.configs.binary_search_by_key(&index, |(i, _)| *i);
+            let config = config.ok().map(|found| &self.configs[found].1);
+            // SAFETY: the buffers fit the op, the member holds the turn, and the stream is on the
+            // communicator's device, which is current.
+            if let Err(failure) = unsafe { launches[index].issue(call, config) }
+                && !issued.note(call, &self.member(call).turn, failure)
+            {
+                return;
+            }
+        }
+    }
+
+    /// Ends a batch whose simulation did not return plain success, and gives the cause.
+    pub fn abandon_simulation(self, issued: Issued) -> Error {
+        let launched = || Error::new(ErrorKind::Nccl, "NCCL ran it instead of estimating it");
+        let error = issued.outcome.err();
+        let error = error.unwrap_or_else(|| self.calls[0].blame(launched()));
+        if issued.refused {
+            return error;
+        }
+        let failed = Issued {
+            outcome: Err(error.clone()),
+            ..issued
+        };
+        self.conclude(failed).err().unwrap_or(error)
+    }
+
+    fn conclude(mut self, issued: Issued) -> Result<Option<Event>> {
+        let Issued {
+            outcome,
+            refused,
+            in_progress,
+        } = issued;
         if in_progress {
             self.members
                 .iter()
@@ -204,7 +276,7 @@ impl<'a, 'b> Batch<'a, 'b> {
         if refused && !nonblocking && self.calls.iter().all(harmless) {
             for call in self.calls {
                 let turn = self.turn(call);
-                turn.tally.retract_collective();
+                turn.tally.retract(&call.signature);
                 call.core.recorder.retract(turn);
                 let lane = &self.member(call).lane;
                 lane.announce(lane.issued());
@@ -270,46 +342,5 @@ fn outlast_launch(core: &Core, stream: &Stream) {
         stream
             .state
             .lose(core.why_shut().during("NCCL may still launch a failed op"));
-    }
-}
-
-impl Call<'_> {
-    fn check_support(&self) -> Result<()> {
-        let (version, signature) = (self.core.libs().version, &self.signature);
-        if signature.data_type.is_fp8() && signature.reduction.is_some() {
-            version.require(24, "FP8 reductions")?;
-            // NCCL's own refusal would ruin a non-blocking communicator, or the rest of a group.
-            if self.core.size == 1 && signature.reduction == Some(ReductionKind::PreMulSum) {
-                let message = "NCCL has no PreMulSum of FP8 for a communicator of one rank";
-                return Err(Error::new(ErrorKind::Unsupported, message));
-            }
-        }
-        let Some(config) = self.config else {
-            return Ok(());
-        };
-        if signature.kind.is_transfer() {
-            return Err(Error::invalid("a send or recv takes no config"));
-        }
-        version.require(32, "a config per collective")?;
-        config.to_raw().map(drop)
-    }
-
-    fn check_stream(&self, first: &Call<'_>) -> Result<()> {
-        let (device, stream) = (self.core.context(), &self.stream.state);
-        first
-            .core
-            .context()
-            .expect_runtime("the first op of the group", device, "this op")?;
-        device.expect_same(
-            "the communicator",
-            stream.device.context(),
-            "the op's memory",
-        )?;
-        stream.check_thread()?;
-        if stream.is_per_thread() && self.core.is_nonblocking() {
-            let message = "with NCCL_COMM_BLOCKING=0 NCCL launches from another thread, so the per-thread default stream cannot be used";
-            return Err(Error::invalid(message));
-        }
-        stream.check_recovered()
     }
 }

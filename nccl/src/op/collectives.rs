@@ -1,6 +1,7 @@
 //! The ops of a communicator.
 
-use super::draft::{Draft, Flaw, Plan};
+use super::draft::{Draft, Plan};
+use super::flaw::Flaw;
 use crate::{AnyElement, Communicator, DeviceSlice, DeviceSliceMut, Op, OpKind, Reduction, Stream};
 
 /// Each method makes an [`Op`], which checks its arguments and does nothing until it is enqueued.
@@ -271,6 +272,6 @@ impl Communicator {
     /// all-reduce that sums one `u8`.
     #[track_caller]
     pub fn barrier<'a>(&'a self, stream: &'a Stream) -> Op<'a> {
-        Draft::new(self, OpKind::Barrier).finish(Plan::scratch(stream))
+        Draft::new(self, OpKind::Barrier).finish(Plan::bare(stream, 1))
     }
 }

@@ -5,11 +5,12 @@ use std::panic::Location;
 use std::ptr;
 use std::sync::Arc;
 
-use super::{Call, Op, OpKind, Signature, subject};
+use super::flaw::{Flaw, refusal};
+use super::{Call, Counts, Op, OpKind, Signature};
 use crate::comm::Core;
 use crate::native::Ptr;
 use crate::{
-    AnyElement, Communicator, DataType, DeviceSlice, DeviceSliceMut, Dyn, Error, Reduction, Stream,
+    AnyElement, Communicator, DataType, DeviceSlice, DeviceSliceMut, Dyn, Reduction, Stream,
 };
 
 /// An op being put together.
@@ -17,34 +18,6 @@ pub(super) struct Draft<'a> {
     core: &'a Arc<Core>,
     signature: Signature,
     scalar: Option<Dyn>,
-}
-
-/// Why an op is refused. It becomes text only then.
-#[derive(Clone, Copy)]
-pub(super) enum Flaw {
-    NoSuchRank(usize),
-    RootLacks(&'static str),
-    Unequal {
-        input: usize,
-        output: usize,
-    },
-    /// A buffer that needs a chunk per rank has another length.
-    NotChunks {
-        role: &'static str,
-        len: usize,
-        chunk: usize,
-    },
-    Indivisible(usize),
-    TwoStreams,
-    TwoTypes {
-        input: DataType,
-        output: DataType,
-    },
-    ScalarType {
-        scalar: DataType,
-        buffers: DataType,
-    },
-    Misaligned(DataType),
 }
 
 /// The memory of an op that passed its checks.
@@ -62,7 +35,16 @@ impl<'a> Plan<'a> {
     #[inline(always)]
     pub fn between<T: AnyElement>(
         src: DeviceSlice<'a, T>,
-        mut dst: DeviceSliceMut<'a, T>,
+        dst: DeviceSliceMut<'a, T>,
+        count: usize,
+    ) -> Checked<'a> {
+        Self::pair(src, dst.into(), count)
+    }
+
+    #[inline(always)]
+    fn pair<T: AnyElement>(
+        src: DeviceSlice<'a, T>,
+        dst: DeviceSlice<'a, T>,
         count: usize,
     ) -> Checked<'a> {
         let (input, output) = (src.data_type(), dst.data_type());
@@ -76,7 +58,7 @@ impl<'a> Plan<'a> {
             stream: src.stream(),
             data_type: src.data_type(),
             send: src.as_ptr().cast(),
-            recv: dst.as_mut_ptr().cast(),
+            recv: dst.as_ptr().cast_mut().cast(),
             count,
         })
     }
@@ -86,13 +68,22 @@ impl<'a> Plan<'a> {
         src: DeviceSlice<'a, T>,
         dst: DeviceSliceMut<'a, T>,
     ) -> Checked<'a> {
+        Self::addressed(src, dst.into())
+    }
+
+    /// Like `equal`, where this rank does not write `dst`.
+    #[inline(always)]
+    pub fn addressed<T: AnyElement>(
+        src: DeviceSlice<'a, T>,
+        dst: DeviceSlice<'a, T>,
+    ) -> Checked<'a> {
         if src.len() != dst.len() {
             return Err(Flaw::Unequal {
                 input: src.len(),
                 output: dst.len(),
             });
         }
-        Self::between(src, dst, src.len())
+        Self::pair(src, dst, src.len())
     }
 
     /// The output has a chunk like the input for each of `ranks`.
@@ -171,13 +162,9 @@ impl<'a> Plan<'a> {
         comm: &Communicator,
     ) -> Checked<'a> {
         let count = chunk_len(buffer.len(), comm.size())?;
-        let whole = Self::in_place(buffer)?;
         Ok(Self {
-            send: whole
-                .send
-                .wrapping_add(comm.rank() * count * whole.data_type.size()),
             count,
-            ..whole
+            ..Self::in_place(buffer)?.reading_from(comm.rank() * count)
         })
     }
 
@@ -187,12 +174,26 @@ impl<'a> Plan<'a> {
         buffer: DeviceSliceMut<'a, T>,
         comm: &Communicator,
     ) -> Checked<'a> {
-        let plan = Self::from_own_chunk(buffer, comm)?;
-        Ok(Self {
-            send: plan.recv,
-            recv: plan.send.cast_mut(),
-            ..plan
-        })
+        Self::from_own_chunk(buffer, comm).map(Self::reversed)
+    }
+
+    /// With the input starting so many elements later.
+    #[inline(always)]
+    pub fn reading_from(self, start: usize) -> Self {
+        Self {
+            send: self.send.wrapping_add(start * self.data_type.size()),
+            ..self
+        }
+    }
+
+    /// A plan in place, with its input and output swapped.
+    #[inline(always)]
+    pub fn reversed(self) -> Self {
+        Self {
+            send: self.recv,
+            recv: self.send.cast_mut(),
+            ..self
+        }
     }
 
     #[inline(always)]
@@ -210,14 +211,14 @@ impl<'a> Plan<'a> {
         Ok(self)
     }
 
-    /// One element, which is allocated when the op is issued.
-    pub fn scratch(stream: &'a Stream) -> Checked<'a> {
+    /// No memory of the caller's.
+    pub fn bare(stream: &'a Stream, count: usize) -> Checked<'a> {
         Ok(Self {
             stream,
             send: ptr::null(),
             recv: ptr::null_mut(),
             data_type: DataType::U8,
-            count: 1,
+            count,
         })
     }
 }
@@ -250,6 +251,7 @@ impl<'a> Draft<'a> {
             reduction: None,
             other_rank: 0,
             count: 0,
+            detail: 0,
             site: Location::caller(),
         };
         Self {
@@ -264,6 +266,18 @@ impl<'a> Draft<'a> {
         let (kind, scalar) = reduction.parts();
         (self.signature.reduction, self.scalar) = (Some(kind), scalar);
         self
+    }
+
+    pub fn detailed(mut self, detail: usize) -> Self {
+        self.signature.detail = detail;
+        self
+    }
+
+    /// Finishes an op whose `plan` was checked against `counts`.
+    pub fn uneven(mut self, counts: Counts<'a>, checksum: u32, plan: Checked<'a>) -> Op<'a> {
+        self.signature.other_rank = checksum;
+        let counts = Some(counts);
+        Op(self.finish(plan).0.map(|call| Call { counts, ..call }))
     }
 
     /// Finishes an op that has a root or a peer.
@@ -294,18 +308,14 @@ impl<'a> Draft<'a> {
                 count,
             }) => {
                 let (send, recv) = (Ptr(send.cast_mut().cast()), Ptr(recv.cast()));
+                let signature = Signature {
+                    count,
+                    data_type,
+                    ..signature
+                };
                 Ok(Call {
-                    core,
-                    stream,
-                    send,
-                    recv,
-                    signature: Signature {
-                        count,
-                        data_type,
-                        ..signature
-                    },
                     scalar: scalar.map_or(0, Dyn::word),
-                    config: None,
+                    ..Call::new(core, stream, send, recv, signature)
                 })
             }
             Err(flaw) => {
@@ -315,51 +325,4 @@ impl<'a> Draft<'a> {
             }
         })
     }
-}
-
-#[cold]
-#[inline(never)]
-fn refusal(core: &Core, signature: Signature, flaw: Flaw) -> Error {
-    let ranks = core.size;
-    let message = match flaw {
-        Flaw::NoSuchRank(rank) => {
-            let role = if signature.kind.is_rooted() {
-                "root"
-            } else {
-                "peer"
-            };
-            format!("the {role} is {rank}, but must be from 0 to {}", ranks - 1)
-        }
-        Flaw::RootLacks(role) => format!("this rank is the root, so it must pass Some {role}"),
-        Flaw::Unequal { input, output } => {
-            format!("the output holds {output} elements, but the input holds {input}")
-        }
-        Flaw::NotChunks { role, len, chunk } => {
-            format!(
-                "the {role} holds {len} elements, but {ranks} ranks of {chunk} need {}",
-                ranks as u128 * chunk as u128
-            )
-        }
-        Flaw::Indivisible(len) => {
-            format!("the buffer holds {len} elements, which {ranks} ranks cannot share equally")
-        }
-        Flaw::TwoStreams => {
-            "the input and the output belong to different streams; lend one with Stream::overlap"
-                .to_owned()
-        }
-        Flaw::TwoTypes { input, output } => {
-            format!("the output holds {output}, but the input holds {input}")
-        }
-        Flaw::ScalarType { scalar, buffers } => {
-            format!("the scalar of the PreMulSum is {scalar}, but the buffers hold {buffers}")
-        }
-        Flaw::Misaligned(data_type) => {
-            format!(
-                "a buffer is not aligned to the {} bytes of {}",
-                data_type.size(),
-                data_type
-            )
-        }
-    };
-    Error::invalid(message).during(subject(core, &signature))
 }

@@ -3,13 +3,20 @@
 use std::ffi::{c_int, c_void};
 
 use cuda_sys::cudaStream_t;
-use nccl_sys::{ncclCollConfig_t, ncclComm_t, ncclDataType_t, ncclRedOp_t};
+use nccl_sys::{ncclCollConfig_t, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclWaitSignalDesc_t};
 
 use super::{Call, OpKind};
 use crate::Version;
 use crate::native::{Libs, NcclFailure, nccl};
 
 type Called = Result<(), NcclFailure>;
+
+/// For a kind that is not one call. `Launch::issue` takes those apart first, and a panic would leave
+/// a group open.
+const NO_SUCH_CALL: NcclFailure = NcclFailure {
+    function: "a call for this op",
+    code: None,
+};
 
 /// The arguments of an NCCL call.
 #[derive(Clone, Copy)]
@@ -24,61 +31,15 @@ pub(super) struct Launch {
     stream: cudaStream_t,
 }
 
-/// One send or receive of an op.
-#[derive(Clone, Copy)]
-pub(super) struct Transfer {
-    pub sends: bool,
-    pub peer: usize,
-    /// Which chunk of the input or output.
-    chunk: usize,
-}
-
 impl Call<'_> {
-    /// The sends and receives that this op consists of, in order; none for other collectives.
-    pub(super) fn transfers(&self) -> impl Iterator<Item = Transfer> + use<> {
-        let (kind, other) = (self.signature.kind, self.signature.other_rank as usize);
-        let (one, all, none) = (Some(other), 0..self.core.size, 0..0);
-        let all_on_root = if other == self.core.rank {
-            all.clone()
-        } else {
-            none.clone()
-        };
-        let (send_to, send_chunks, recv_from, recv_chunks) = match kind {
-            OpKind::Send => (one, none.clone(), None, none),
-            OpKind::Recv => (None, none.clone(), one, none),
-            _ if self.signature.count == 0 => (None, none.clone(), None, none),
-            OpKind::AllToAll => (None, all.clone(), None, all),
-            OpKind::Gather => (one, none, None, all_on_root),
-            OpKind::Scatter => (None, all_on_root, one, none),
-            _ => (None, none.clone(), None, none),
-        };
-        let side = |sends, whole: Option<usize>, chunks: std::ops::Range<usize>| {
-            let whole = whole.map(|peer| Transfer {
-                sends,
-                peer,
-                chunk: 0,
-            });
-            whole.into_iter().chain(chunks.map(move |peer| Transfer {
-                sends,
-                peer,
-                chunk: peer,
-            }))
-        };
-        side(true, send_to, send_chunks).chain(side(false, recv_from, recv_chunks))
-    }
-
-    pub(super) fn is_transfer_to_self(&self) -> bool {
-        self.signature.kind.is_transfer() && self.signature.other_rank as usize == self.core.rank
-    }
-
-    /// Whether the op is one that the library lacks, and is made from sends and receives.
+    /// Whether the op is one that the library lacks, and is made from several calls.
     pub(super) fn is_composed(&self) -> bool {
         let (api, version) = (&self.core.libs().nccl, self.core.libs().version);
         let exported = match self.signature.kind {
             OpKind::AllToAll => api.ncclAlltoAll.is_some(),
             OpKind::Gather => api.ncclGather.is_some(),
             OpKind::Scatter => api.ncclScatter.is_some(),
-            _ => return false,
+            kind => return kind.is_uneven(),
         };
         self.config.is_none() && !(exported && version.minor() >= 28)
     }
@@ -92,6 +53,17 @@ impl Call<'_> {
 }
 
 impl Launch {
+    /// For an op whose type the library knows.
+    #[inline(always)]
+    pub fn plain(call: &Call<'_>, comm: ncclComm_t, op: ncclRedOp_t) -> Self {
+        Self::new(
+            call,
+            comm,
+            ncclDataType_t(call.signature.data_type as _),
+            op,
+        )
+    }
+
     #[inline(always)]
     pub fn new(
         call: &Call<'_>,
@@ -117,17 +89,36 @@ impl Launch {
     ///
     /// As for [`native`](Self::native). A group must be open if the op is composed.
     pub unsafe fn issue(self, call: &Call<'_>, config: Option<&ncclCollConfig_t>) -> Called {
-        let (libs, kind) = (call.core.libs(), call.signature.kind);
+        let kind = call.signature.kind;
         // SAFETY: the caller vouches for the whole op, and every piece lies within its buffers.
         unsafe {
-            if let Some(config) = config {
-                self.configured(libs, kind, config)
-            } else if call.is_composed() {
-                self.composed(call)
-            } else if call.is_scaled_in_pieces() {
-                self.in_pieces(libs, kind, call.signature.data_type.size())
-            } else {
-                self.native(libs, kind)
+            match (kind, call.counts) {
+                (OpKind::AllGatherUneven | OpKind::ReduceScatterUneven, Some(counts)) => {
+                    self.by_roots(call, counts.input, config)
+                }
+                _ if call.is_composed() => self.composed(call),
+                _ if kind.is_one_sided() => self.one_sided(call),
+                _ => self.collective(call, kind, config),
+            }
+        }
+    }
+
+    /// One collective of NCCL's, which may be a part of `call`.
+    unsafe fn collective(
+        self,
+        call: &Call<'_>,
+        kind: OpKind,
+        config: Option<&ncclCollConfig_t>,
+    ) -> Called {
+        let libs = call.core.libs();
+        // SAFETY: as in `issue`.
+        unsafe {
+            match config {
+                Some(config) => self.configured(libs, kind, config),
+                None if call.is_scaled_in_pieces() => {
+                    self.in_pieces(libs, kind, call.signature.data_type.size())
+                }
+                None => self.native(libs, kind),
             }
         }
     }
@@ -179,6 +170,7 @@ impl Launch {
                 OpKind::AllToAll => nccl!(libs, ncclAlltoAll(send, recv, count, ty, comm, stream)),
                 OpKind::Send => nccl!(libs, ncclSend(send, count, ty, other, comm, stream)),
                 OpKind::Recv => nccl!(libs, ncclRecv(recv, count, ty, other, comm, stream)),
+                _ => Err(NO_SUCH_CALL),
             }
         }
     }
@@ -229,14 +221,16 @@ impl Launch {
                     libs,
                     ncclAlltoAllConfig(send, recv, count, ty, comm, stream, config)
                 ),
-                OpKind::Send | OpKind::Recv => self.native(libs, kind),
+                _ => Err(NO_SUCH_CALL),
             }
         }
     }
 
     unsafe fn composed(self, call: &Call<'_>) -> Called {
-        let (libs, rank, bytes) = (call.core.libs(), call.core.rank, call.signature.bytes());
-        let own_chunk = |pointer: *const c_void| pointer.wrapping_byte_add(rank * bytes);
+        let (libs, rank) = (call.core.libs(), call.core.rank);
+        let size = call.signature.data_type.size();
+        let own_chunk =
+            |pointer: *const c_void| pointer.wrapping_byte_add(rank * self.count * size);
         let in_place = match call.signature.kind {
             OpKind::Gather => self.send == own_chunk(self.recv),
             OpKind::Scatter => self.recv.cast_const() == own_chunk(self.send),
@@ -247,7 +241,7 @@ impl Launch {
             .try_for_each(|transfer| {
                 let piece = Self {
                     other_rank: transfer.peer as c_int,
-                    ..self.part(transfer.chunk * bytes, self.count)
+                    ..self.part(transfer.start * size, transfer.count)
                 };
                 // SAFETY: the side that is used is a chunk of the op's input or output.
                 unsafe {
@@ -261,6 +255,80 @@ impl Launch {
                     )
                 }
             })
+    }
+
+    /// An uneven all-gather or reduce-scatter, as a broadcast from or a reduce to each rank.
+    unsafe fn by_roots(
+        self,
+        call: &Call<'_>,
+        counts: &[usize],
+        config: Option<&ncclCollConfig_t>,
+    ) -> Called {
+        let gathers = call.signature.kind == OpKind::AllGatherUneven;
+        let (even, rooted) = match gathers {
+            true => (OpKind::AllGather, OpKind::Broadcast),
+            false => (OpKind::ReduceScatter, OpKind::Reduce),
+        };
+        if counts.iter().all(|&count| count == counts[0]) {
+            // SAFETY: with equal counts, the buffers are those of the even op.
+            return unsafe { self.part(0, counts[0]).collective(call, even, config) };
+        }
+        let mut start = 0;
+        for (root, &count) in counts.iter().enumerate().filter(|(_, count)| **count > 0) {
+            let part = self.part(start * call.signature.data_type.size(), count);
+            let (send, recv) = match (gathers, root == call.core.rank) {
+                (true, true) => (self.send, part.recv),
+                (true, false) => (part.recv.cast_const(), part.recv),
+                (false, true) => (part.send, self.recv),
+                (false, false) => (part.send, std::ptr::null_mut()),
+            };
+            let other_rank = root as c_int;
+            let piece = Self {
+                send,
+                recv,
+                other_rank,
+                ..part
+            };
+            // SAFETY: one side is the root's part of the larger buffer. The other is accessed only
+            // on the root, where it is the smaller buffer.
+            unsafe { piece.collective(call, rooted, config) }?;
+            start += count;
+        }
+        Ok(())
+    }
+
+    /// NCCL has one signal and one context for each pair of ranks, both 0, and no flags.
+    unsafe fn one_sided(self, call: &Call<'_>) -> Called {
+        let Self {
+            send,
+            count,
+            data_type: ty,
+            other_rank: peer,
+            comm,
+            stream,
+            ..
+        } = self;
+        let (libs, window, at) = (call.core.libs(), call.window.0, call.signature.detail);
+        // SAFETY: as in `native`. The maker of a put vouches for the peer's memory, and its window
+        // lives while its views are borrowed. NCCL reads the description only during the call.
+        unsafe {
+            match call.signature.kind {
+                OpKind::Put if count > 0 => nccl!(
+                    libs,
+                    ncclPutSignal(send, count, ty, peer, window, at, 0, 0, 0, comm, stream)
+                ),
+                OpKind::WaitSignal => {
+                    let mut wanted = ncclWaitSignalDesc_t {
+                        opCnt: count as c_int,
+                        peer,
+                        sigIdx: 0,
+                        ctx: 0,
+                    };
+                    nccl!(libs, ncclWaitSignal(1, &mut wanted, comm, stream))
+                }
+                _ => nccl!(libs, ncclSignal(peer, 0, 0, 0, comm, stream)),
+            }
+        }
     }
 
     /// Before 2.29.7, NCCL splits a one-rank scaling over a block per 16 KiB, 32 at most, and drops

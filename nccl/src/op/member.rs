@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use nccl_sys::{ncclDataType_t, ncclRedOp_t, ncclScalarHostImmediate, ncclUint8};
 
 use super::issue::Launch;
-use super::{Call, OpKind};
+use super::{Call, OpKind, shortcut};
 use crate::comm::{Core, Lane, Pending, Span, Turn};
 use crate::memory::Allocation;
 use crate::native::{Marker, nccl};
@@ -37,7 +37,10 @@ pub(super) struct Left<'a> {
 
 impl<'a> Member<'a> {
     pub fn new(call: &Call<'a>, turn: Turn<'a>) -> Self {
-        let Call { core, stream, .. } = *call;
+        Self::on(call.core, call.stream, turn)
+    }
+
+    pub fn on(core: &'a Arc<Core>, stream: &'a Stream, turn: Turn<'a>) -> Self {
         let lane = core.lane(&turn, stream);
         Self {
             core,
@@ -69,7 +72,7 @@ impl<'a> Member<'a> {
             None => nccl_sys::ncclSum,
         };
         let mut launch = Launch::new(call, self.turn.handle(), data_type, op);
-        if signature.kind == OpKind::Barrier {
+        if signature.kind == OpKind::Barrier && launch.recv.is_null() {
             let scratch = match &mut self.scratch {
                 Some(scratch) => scratch,
                 none => none.insert(Allocation::new(self.stream, 1)?),
@@ -134,7 +137,7 @@ impl<'a> Member<'a> {
             && !core.is_nonblocking()
             && !core.needs_approval.load(Relaxed);
         if ordinary {
-            turn.shortcut = lane;
+            shortcut::open(&mut turn, lane);
         } else if turn.shortcut.stream_id != 0 {
             turn.shortcut = Lane::of_no_stream();
         }

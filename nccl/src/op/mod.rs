@@ -4,27 +4,37 @@ mod agreement;
 mod batch;
 mod collectives;
 mod draft;
+mod estimate;
+mod flaw;
+mod group;
 mod issue;
 mod member;
+mod one_sided;
+mod pieces;
 mod shortcut;
 mod signature;
+mod support;
 mod tally;
+mod uneven;
 
-use std::fmt;
 use std::sync::Arc;
+use std::{fmt, ptr};
 
+pub use estimate::estimate;
+pub use group::group;
+use nccl_sys::ncclWindow_t;
 pub(crate) use shortcut::Ready;
 pub use signature::OpKind;
 pub(crate) use signature::Signature;
-use smallvec::SmallVec;
 pub(crate) use tally::Tally;
+use uneven::Counts;
 
 use crate::comm::Core;
 use crate::native::Ptr;
 use crate::{Error, Event, OpConfig, Result, Stream};
 
 /// A collective, send or receive that has not been enqueued yet. A [`Communicator`](crate::Communicator)
-/// makes it, and it borrows its buffers until it is enqueued, alone or in a [`group`].
+/// makes it, and it borrows its buffers until it is enqueued, alone or in a [`group()`].
 ///
 /// Making an op never fails. Bad arguments are reported when it is enqueued, as
 /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument): nothing reaches NCCL then, and the
@@ -46,12 +56,16 @@ struct Call<'a> {
     /// The bytes of a `PreMulSum`'s scalar.
     scalar: u64,
     config: Option<&'a OpConfig>,
+    /// Those of an uneven op.
+    counts: Option<Counts<'a>>,
+    /// Where a put writes; else null.
+    window: Ptr<ncclWindow_t>,
 }
 
 impl<'a> Op<'a> {
     /// Runs this collective with its own settings. Enqueueing it is
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) before NCCL 2.32, and refused for a send or
-    /// receive.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) before NCCL 2.31. NCCL has none for a send, a
+    /// receive, an uneven all-to-all or a one-sided op, which are refused.
     #[doc(
         alias = "ncclAllReduceConfig",
         alias = "ncclAllGatherConfig",
@@ -109,34 +123,29 @@ fn enqueue_alone(call: Call<'_>) -> Result<()> {
     batch::submit(&[call], false).map(drop)
 }
 
-/// Enqueues ops together: sends with their receives, the ranks that one thread drives, or many
-/// small collectives in one launch. They may run in any order, so none can use another's output.
-///
-/// All ops are collected and checked before NCCL sees any, so after a refusal, or a panic in the
-/// iterator, nothing is enqueued. Beyond the checks of each [`Op`]: all must be of one runtime;
-/// those of one communicator must share a stream; a send to this rank itself needs its receive; and
-/// matching ops of ranks of one communicator must agree. Otherwise it fails as [`Op::enqueue`] does.
-///
-/// ```
-/// # use nccl::{Communicator, Config, DeviceBuffer, Runtime, Stream, group};
-/// # let devices = Runtime::emulated(2)?.devices();
-/// # let comms = Communicator::init_all(&devices, &Config::default())?;
-/// let message = DeviceBuffer::from_slice(&Stream::new(&devices[0])?, &[7u8, 8])?;
-/// let mut inbox = DeviceBuffer::<u8>::zeros(&Stream::new(&devices[1])?, 2)?;
-/// group([comms[0].send(&message, 1), comms[1].recv(&mut inbox, 0)])?;
-/// assert_eq!(inbox.to_vec()?, [7, 8]);
-/// # Ok::<(), nccl::Error>(())
-/// ```
-#[doc(alias = "ncclGroupStart", alias = "ncclGroupEnd")]
-pub fn group<'a>(ops: impl IntoIterator<Item = Op<'a>>) -> Result<()> {
-    let mut calls = SmallVec::<[Call<'a>; 16]>::new();
-    for op in ops {
-        calls.push(op.0?);
+impl<'a> Call<'a> {
+    /// A call with none of the extras that only some ops have.
+    #[inline(always)]
+    fn new(
+        core: &'a Arc<Core>,
+        stream: &'a Stream,
+        send: Ptr<*mut u8>,
+        recv: Ptr<*mut u8>,
+        signature: Signature,
+    ) -> Self {
+        Self {
+            core,
+            stream,
+            send,
+            recv,
+            signature,
+            scalar: 0,
+            config: None,
+            counts: None,
+            window: Ptr(ptr::null_mut()),
+        }
     }
-    batch::submit(&calls, false).map(drop)
-}
 
-impl Call<'_> {
     /// A copy for a cold function, which takes it by address. The compiler cannot tell it from
     /// another value, so it leaves the original in registers and builds this only on that path.
     #[inline(always)]

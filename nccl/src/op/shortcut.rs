@@ -1,17 +1,23 @@
-//! The enqueue of an ordinary collective on the stream that its communicator used last. That stream
-//! has passed the checks of `batch` already, which leaves one lock, one cudart call and NCCL's.
+//! The enqueue of plain ops on a stream that their communicator has used lately. That stream has
+//! passed the checks of `batch` already, which leaves one lock, one cudart call and NCCL's.
 
 use std::ffi::c_int;
-use std::mem::MaybeUninit;
+use std::mem::{self, MaybeUninit};
+use std::sync::Arc;
 
 use cuda_sys::{cudaError_t, cudaErrorUnknown, cudaSuccess};
-use nccl_sys::{ncclAvg, ncclDataType_t, ncclMax, ncclMin, ncclProd, ncclRedOp_t, ncclSum};
+use nccl_sys::{ncclAvg, ncclMax, ncclMin, ncclProd, ncclRedOp_t, ncclSum};
 
+use super::batch::Issued;
 use super::issue::Launch;
 use super::{Call, OpKind, batch, member};
-use crate::comm::Turn;
+use crate::comm::{Core, Lane, Turn};
 use crate::native::{Context, Epoch, NcclFailure};
-use crate::{ReduceOp, ReductionKind, Result};
+use crate::stream::StreamState;
+use crate::{ReduceOp, ReductionKind, Result, Stream};
+
+/// How many streams beside the last one keep the shortcut.
+const RECENT: usize = 7;
 
 /// What the shortcut needs of the libraries, copied into the communicator to save it the loads.
 pub(crate) struct Ready {
@@ -44,59 +50,107 @@ impl Ready {
 }
 
 impl Call<'_> {
+    /// The operator, or `Sum` for none, if the op is *plain*: one call of NCCL's that needs nothing
+    /// but its arguments.
+    #[inline(always)]
+    pub(super) fn plain_operator(&self) -> Option<ReduceOp> {
+        use OpKind::{AllGather, AllReduce, Broadcast, Recv, Reduce, ReduceScatter, Send};
+        let signature = &self.signature;
+        let plain = matches!(
+            signature.kind,
+            AllReduce | AllGather | ReduceScatter | Broadcast | Reduce | Send | Recv
+        );
+        if !plain
+            || self.is_transfer_to_self()
+            || signature.data_type.is_fp8()
+            || self.config.is_some()
+        {
+            return None;
+        }
+        match signature.reduction {
+            Some(ReductionKind::PreMulSum) => None,
+            Some(ReductionKind::BuiltIn(op)) => Some(op),
+            None => Some(ReduceOp::Sum),
+        }
+    }
+
     /// `None` if the op needs the general path. Nothing has happened then.
     #[inline(always)]
     pub(super) fn try_shortcut(&self) -> Option<Result<()>> {
         let (core, stream, signature) = (&**self.core, &*self.stream.state, &self.signature);
-        let op = match signature.reduction {
-            Some(ReductionKind::PreMulSum) => return None,
-            Some(ReductionKind::BuiltIn(op)) => op,
-            None => ReduceOp::Sum,
-        };
-        let kind = signature.kind;
-        let special = kind.is_transfer()
-            || kind.is_exchange()
-            || kind == OpKind::Barrier
-            || signature.data_type.is_fp8();
-        if special || self.config.is_some() || !core.ready.epoch.is_current() || !stream.is_usable()
-        {
-            return None;
-        }
-        let mut turn = core.try_turn()?;
-        if turn.shortcut.stream_id != stream.id {
-            return None;
-        }
-        let mut current = MaybeUninit::uninit();
-        // SAFETY: the out-pointer is valid, and success means that it was written.
-        if unsafe {
-            (core.ready.get_device)(current.as_mut_ptr()) != cudaSuccess
-                || current.assume_init() != core.ready.ordinal
-        } {
-            return None;
-        }
-
-        let number = turn.tally.count_collective();
+        let op = self.plain_operator()?;
+        let mut turn = enter(core, stream)?;
+        let number = turn.tally.count_plain(signature.kind, signature.other_rank);
+        let words = (signature.site, signature.count, signature.pack());
         let sequence = core
             .recorder
-            .push(&turn, signature, number, turn.shortcut.stream_id);
+            .push_plain(&turn, words, number, turn.shortcut.stream_id);
         turn.shortcut.announce(sequence);
-        let launch = Launch::new(
-            self,
-            turn.handle(),
-            ncclDataType_t(signature.data_type as _),
-            core.ready.operator(op),
-        );
+        let launch = Launch::plain(self, turn.handle(), core.ready.operator(op));
         // SAFETY: the buffers fit the op, and the turn keeps the handle live. The stream is on the
         // communicator's device, which is current.
-        if let Err(failure) = unsafe { launch.native(core.libs(), kind) } {
+        if let Err(failure) = unsafe { launch.native(core.libs(), signature.kind) } {
             return Some(finish_slowly(self.rebuilt(), turn, failure));
         }
-        turn.shortcut.count_unwatched(sequence);
-        Some(if turn.leave() {
-            Ok(())
-        } else {
-            Err(member::overtaken(self.core, self.stream))
-        })
+        Some(leave(self.core, self.stream, turn, sequence))
+    }
+}
+
+/// The turn, with the lane of `stream` as its shortcut and the communicator's device current.
+#[inline(always)]
+pub(super) fn enter<'a>(core: &'a Core, stream: &StreamState) -> Option<Turn<'a>> {
+    if !core.ready.epoch.is_current() || !stream.is_usable() {
+        return None;
+    }
+    let mut turn = core.try_turn()?;
+    if turn.shortcut.stream_id != stream.id {
+        let issuer = &mut *turn;
+        recall(&mut issuer.shortcut, &mut issuer.recent, stream.id)?;
+    }
+    let mut current = MaybeUninit::uninit();
+    // SAFETY: the out-pointer is valid, and success means that it was written.
+    let is_current = unsafe {
+        (core.ready.get_device)(current.as_mut_ptr()) == cudaSuccess
+            && current.assume_init() == core.ready.ordinal
+    };
+    is_current.then_some(turn)
+}
+
+/// Ties the ops up to `sequence`, which NCCL has accepted, to their stream.
+#[inline(always)]
+pub(super) fn leave(
+    core: &Arc<Core>,
+    stream: &Stream,
+    turn: Turn<'_>,
+    sequence: u64,
+) -> Result<()> {
+    turn.shortcut.count_unwatched(sequence);
+    if turn.leave() {
+        Ok(())
+    } else {
+        Err(member::overtaken(core, stream))
+    }
+}
+
+/// Makes a recent lane the shortcut again, unless the shortcut is closed.
+#[cold]
+#[inline(never)]
+fn recall(shortcut: &mut Arc<Lane>, recent: &mut [Arc<Lane>], stream_id: u64) -> Option<()> {
+    let lane = recent.iter_mut().find(|lane| lane.stream_id == stream_id)?;
+    (shortcut.stream_id != 0).then(|| mem::swap(shortcut, lane))
+}
+
+/// Opens the shortcut for `lane`, whose stream has just passed the checks of the general path.
+pub(super) fn open(turn: &mut Turn<'_>, lane: Arc<Lane>) {
+    let stream_id = lane.stream_id;
+    let last = mem::replace(&mut turn.shortcut, lane);
+    if last.stream_id == 0 {
+        // Whatever closed the shortcut may not have let the other streams pass.
+        turn.recent.clear();
+    } else if last.stream_id != stream_id {
+        turn.recent.retain(|lane| lane.stream_id != stream_id);
+        turn.recent.truncate(RECENT - 1);
+        turn.recent.insert(0, last);
     }
 }
 
@@ -104,5 +158,7 @@ impl Call<'_> {
 #[cold]
 #[inline(never)]
 fn finish_slowly<'a>(call: Call<'a>, turn: Turn<'a>, failure: NcclFailure) -> Result<()> {
-    batch::resume(&call, turn, failure)
+    let mut issued = Issued::new();
+    issued.note(&call, &turn, failure);
+    batch::resume(&[call], turn, issued)
 }

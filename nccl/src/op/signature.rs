@@ -32,10 +32,22 @@ pub enum OpKind {
     Recv,
     /// `barrier`.
     Barrier,
+    /// `all_to_all_uneven`.
+    AllToAllUneven,
+    /// `all_gather_uneven`.
+    AllGatherUneven,
+    /// `reduce_scatter_uneven`.
+    ReduceScatterUneven,
+    /// `put`.
+    Put,
+    /// `signal`.
+    Signal,
+    /// `wait_signal`.
+    WaitSignal,
 }
 
 /// Indexed by discriminant.
-const KINDS: [(OpKind, &str); 11] = [
+const KINDS: [(OpKind, &str); 17] = [
     (OpKind::AllReduce, "all_reduce"),
     (OpKind::AllGather, "all_gather"),
     (OpKind::ReduceScatter, "reduce_scatter"),
@@ -47,6 +59,12 @@ const KINDS: [(OpKind, &str); 11] = [
     (OpKind::Send, "send"),
     (OpKind::Recv, "recv"),
     (OpKind::Barrier, "barrier"),
+    (OpKind::AllToAllUneven, "all_to_all_uneven"),
+    (OpKind::AllGatherUneven, "all_gather_uneven"),
+    (OpKind::ReduceScatterUneven, "reduce_scatter_uneven"),
+    (OpKind::Put, "put"),
+    (OpKind::Signal, "signal"),
+    (OpKind::WaitSignal, "wait_signal"),
 ];
 
 impl OpKind {
@@ -56,9 +74,23 @@ impl OpKind {
         let others = ranks.saturating_sub(1) as f64 / ranks.max(1) as f64;
         match self {
             Self::AllReduce => 2.0 * others,
-            _ if self.has_chunks() => others,
+            _ if self.has_chunks() || self.is_uneven() => others,
             _ => 1.0,
         }
+    }
+
+    /// Whether it is a put, a signal or a wait for signals, which no op of another rank matches.
+    #[inline]
+    pub fn is_one_sided(self) -> bool {
+        matches!(self, Self::Put | Self::Signal | Self::WaitSignal)
+    }
+
+    #[inline]
+    pub(crate) fn is_uneven(self) -> bool {
+        matches!(
+            self,
+            Self::AllToAllUneven | Self::AllGatherUneven | Self::ReduceScatterUneven
+        )
     }
 
     /// Whether its larger buffer has a chunk per rank.
@@ -80,7 +112,7 @@ impl OpKind {
         matches!(self, Self::Send | Self::Recv)
     }
 
-    /// A collective that is made of sends and receives, by NCCL or by this crate.
+    /// An even collective that is made of sends and receives, by NCCL or by this crate.
     #[inline]
     pub(crate) fn is_exchange(self) -> bool {
         matches!(self, Self::Gather | Self::Scatter | Self::AllToAll)
@@ -98,15 +130,17 @@ pub(crate) struct Signature {
     pub kind: OpKind,
     pub data_type: DataType,
     pub reduction: Option<ReductionKind>,
-    /// The root or the peer; 0 if the kind has neither.
+    /// The root or the peer, or the checksum of an uneven op's counts; else 0.
     pub other_rank: u32,
-    /// Per rank, where a buffer has a chunk for each.
+    /// Per rank, where a buffer has a chunk for each; see `OpRecord::count`.
     pub count: usize,
+    /// The elements that an uneven all-to-all receives, or the offset of a put in bytes; else 0.
+    pub detail: usize,
     pub site: &'static Location<'static>,
 }
 
 impl Signature {
-    /// All but the count and the site, as one word.
+    /// All but the count, the detail and the site, as one word.
     #[inline(always)]
     pub fn pack(&self) -> u64 {
         let reduction = match self.reduction {
@@ -120,7 +154,11 @@ impl Signature {
             | u64::from(self.other_rank) << 32
     }
 
-    pub fn unpack(packed: u64, count: usize, site: &'static Location<'static>) -> Option<Self> {
+    pub fn unpack(
+        packed: u64,
+        [count, detail]: [usize; 2],
+        site: &'static Location<'static>,
+    ) -> Option<Self> {
         let [reduction, kind, data_type, ..] = packed.to_le_bytes().map(usize::from);
         let built_in = [
             ReduceOp::Sum,
@@ -140,35 +178,45 @@ impl Signature {
             reduction,
             other_rank: (packed >> 32) as u32,
             count,
+            detail,
             site,
         })
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.count * self.data_type.size()
     }
 
     /// The bytes of the op's larger buffer, which bandwidths are based on.
     pub fn volume(&self, ranks: usize) -> u64 {
         let chunks = match self.kind {
-            OpKind::Barrier => 0,
+            OpKind::Barrier | OpKind::WaitSignal => 0,
             kind if kind.has_chunks() => ranks,
             _ => 1,
         };
-        (self.bytes() as u64).saturating_mul(chunks as u64)
+        let count = match self.kind {
+            OpKind::AllToAllUneven => self.count.max(self.detail),
+            _ => self.count,
+        };
+        ((count * self.data_type.size()) as u64).saturating_mul(chunks as u64)
     }
 
     /// For example `1024 x f32, sum, root 2`.
     pub fn arguments(&self) -> String {
-        let data =
-            (self.kind != OpKind::Barrier).then(|| format!("{} x {}", self.count, self.data_type));
+        let Self { count, detail, .. } = *self;
+        let elements = format!("{count} x {}", self.data_type);
+        let data = match self.kind {
+            OpKind::Barrier | OpKind::Signal => "no data".to_owned(),
+            OpKind::WaitSignal if count == 1 => "1 signal".to_owned(),
+            OpKind::WaitSignal => format!("{count} signals"),
+            OpKind::Put => format!("{elements} at byte {detail}"),
+            OpKind::AllToAllUneven => format!("{elements} sent, {detail} received"),
+            kind if kind.is_uneven() => format!("{elements} in all"),
+            _ => elements,
+        };
         let role = match self.kind {
-            OpKind::Send => Some("to rank"),
-            OpKind::Recv => Some("from rank"),
+            OpKind::Send | OpKind::Put | OpKind::Signal => Some("to rank"),
+            OpKind::Recv | OpKind::WaitSignal => Some("from rank"),
             kind => kind.is_rooted().then_some("root"),
         };
         let parts = [
-            Some(data.unwrap_or_else(|| "no data".to_owned())),
+            Some(data),
             self.reduction.map(|reduction| reduction.to_string()),
             role.map(|role| format!("{role} {}", self.other_rank)),
         ];

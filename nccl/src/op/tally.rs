@@ -1,13 +1,15 @@
 //! Counts of what a rank has issued. Ranks match their ops by these, as NCCL has no tags.
 
-use super::Call;
-use super::issue::Transfer;
+use super::pieces::Transfer;
+use super::{Call, OpKind, Signature};
 
 #[derive(Clone)]
 pub(crate) struct Tally {
     collectives: u64,
     /// Receives from and sends to each rank.
     transfers: Vec<[u64; 2]>,
+    /// Signals awaited from and given to each rank.
+    signals: Vec<[u64; 2]>,
 }
 
 impl Tally {
@@ -15,16 +17,38 @@ impl Tally {
         Self {
             collectives: 0,
             transfers: vec![[0; 2]; ranks],
+            signals: vec![[0; 2]; ranks],
         }
     }
 
     /// Counts an op, and returns its number.
     pub(super) fn count(&mut self, call: &Call<'_>) -> u64 {
-        let last = call
-            .transfers()
-            .fold(0, |_, transfer| self.count_transfer(transfer));
-        if call.signature.kind.is_transfer() {
-            last
+        self.count_parts(&call.signature, call.transfers())
+    }
+
+    /// Like `count`, for an op that consists of `transfers`.
+    pub(super) fn count_parts(
+        &mut self,
+        signature: &Signature,
+        transfers: impl Iterator<Item = Transfer>,
+    ) -> u64 {
+        let last = transfers.fold(0, |_, part| self.count_transfer(part.sends, part.peer));
+        match signature.kind {
+            kind if kind.is_transfer() => last,
+            kind if kind.is_one_sided() => {
+                let (count, step) = self.signals_of(signature);
+                *count += step;
+                *count
+            }
+            _ => self.count_collective(),
+        }
+    }
+
+    /// Like `count`, for an op that the shortcut takes.
+    #[inline(always)]
+    pub(super) fn count_plain(&mut self, kind: OpKind, other_rank: u32) -> u64 {
+        if kind.is_transfer() {
+            self.count_transfer(kind == OpKind::Send, other_rank as usize)
         } else {
             self.count_collective()
         }
@@ -36,14 +60,29 @@ impl Tally {
         self.collectives
     }
 
-    pub(super) fn count_transfer(&mut self, transfer: Transfer) -> u64 {
-        let count = &mut self.transfers[transfer.peer][usize::from(transfer.sends)];
+    #[inline]
+    pub(super) fn count_transfer(&mut self, sends: bool, peer: usize) -> u64 {
+        let count = &mut self.transfers[peer][usize::from(sends)];
         *count += 1;
         *count
     }
 
-    /// Takes back a collective that NCCL refused.
-    pub(super) fn retract_collective(&mut self) {
-        self.collectives -= 1;
+    /// Takes back an op that NCCL refused, and that has no transfers.
+    pub(super) fn retract(&mut self, signature: &Signature) {
+        let (count, step) = if signature.kind.is_one_sided() {
+            self.signals_of(signature)
+        } else {
+            (&mut self.collectives, 1)
+        };
+        *count -= step;
+    }
+
+    /// The count that a one-sided op adds to, and by how much.
+    fn signals_of(&mut self, signature: &Signature) -> (&mut u64, u64) {
+        let [awaited, given] = &mut self.signals[signature.other_rank as usize];
+        match signature.kind {
+            OpKind::WaitSignal => (awaited, signature.count as u64),
+            _ => (given, 1),
+        }
     }
 }
