@@ -1,6 +1,9 @@
 //! The `nccl-rs` command.
 
+mod doctor;
 mod run;
+mod text;
+mod variables;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -19,11 +22,14 @@ struct Cli {
 enum Command {
     /// Start a program once per rank, and stop all ranks when one fails
     Run(run::Args),
+    /// Check the libraries, devices, network and settings, and try an all-reduce
+    Doctor(doctor::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::run(args),
+        Command::Doctor(args) => doctor::run(args),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
         say(format_args!("{error:#}"));

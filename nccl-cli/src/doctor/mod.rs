@@ -1,0 +1,141 @@
+//! `nccl-rs doctor`.
+//!
+//! A damaged library can crash the system's loader, and a driver's call can hang for good. So this
+//! process loads nothing: each `probe` is a `child` process under a deadline. What they find becomes
+//! a `report`, which `judge` turns into problems and `peers` compares between ranks.
+
+mod child;
+mod devices;
+mod host;
+mod judge;
+mod libraries;
+mod peers;
+mod probe;
+mod render;
+mod report;
+mod settings;
+mod topology;
+mod trial;
+
+use std::io::{self, Write};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use nccl_launch::Job;
+
+use child::Child;
+use probe::{Probe, Seat};
+use report::{Failure, Outcome, Problem, Report};
+
+/// How much longer than a probe's deadline a rank waits for the others, which have probes too.
+const LEEWAY: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+
+    /// How long each check may take
+    #[arg(short = 'T', long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    timeout: Duration,
+
+    #[arg(long, hide = true)]
+    probe: Option<String>,
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.trim().parse().ok();
+    seconds
+        .filter(|seconds| (0.1..=86400.0).contains(seconds))
+        .map(Duration::from_secs_f64)
+        .ok_or_else(|| "expected a number of seconds from 0.1 to 86400".to_owned())
+}
+
+/// Prints the report, and returns 0 if the all-reduce worked on every rank.
+pub fn run(args: Args) -> Result<u8> {
+    if let Some(probe) = &args.probe {
+        return probe::serve(serde_json::from_str(probe)?);
+    }
+    let joined = match std::env::var_os("NCCL_RS_JOB_TIMEOUT") {
+        Some(_) => Job::builder().join_hosts(),
+        None => Job::builder().timeout(args.timeout + LEEWAY).join_hosts(),
+    };
+    let peers = joined.as_ref().ok().filter(|hosts| hosts.size() > 1);
+    let seat = peers.map(|hosts| Seat {
+        rank: hosts.rank(),
+        size: hosts.size(),
+        local_rank: hosts.local_rank(),
+        local_size: hosts.local_size(),
+    });
+
+    let mut report = examine(seat, args.timeout);
+    report.problems = judge::problems(&report, seat);
+    let together = match peers {
+        Some(hosts) => peers::examine(hosts, seat, args.timeout, &mut report),
+        None => {
+            trial::alone(args.timeout, &mut report);
+            joined.as_ref().map(drop).map_err(|e| e.clone().into())
+        }
+    };
+    if let Err(error) = &together {
+        report.ok = false;
+        report.problems.push(Problem::error(
+            "launcher",
+            format!("the ranks cannot work together: {error:#}"),
+            "start `nccl-rs doctor` on every rank, check the launcher's variables, and open the \
+             store's port between the hosts; to check this host alone, run it with no launcher",
+        ));
+    }
+    report.problems.sort_by_key(|problem| problem.severity);
+
+    // A rank that has lost the others speaks for itself.
+    if together.is_err() || seat.is_none_or(|seat| seat.rank == 0) {
+        let text = match args.json {
+            true => serde_json::to_string_pretty(&report)? + "\n",
+            false => render::text(&report),
+        };
+        // The exit code is the verdict, whether or not anyone reads on.
+        let _ = io::stdout().write_all(text.as_bytes());
+    }
+    if let (Some(hosts), Ok(())) = (peers, together) {
+        // A launcher stops all ranks at the first failure, so none leaves before rank 0 has printed.
+        let _ = hosts.all_gather(&[]);
+    }
+    Ok(u8::from(!report.ok))
+}
+
+/// Runs the probes side by side, so that a stuck driver costs one deadline.
+fn examine(seat: Option<Seat>, timeout: Duration) -> Report {
+    let start = |probe| Child::start(&probe, timeout);
+    let (mut host, mut driver) = (start(Probe::Host), start(Probe::Driver));
+    let (mut runtime, mut nvlink) = (start(Probe::Runtime(seat)), start(Probe::Nvlink));
+    let library = |probe| {
+        let mut child = start(probe);
+        let places = child.next();
+        libraries::Search {
+            loaded: places.clone().and_then(|_| child.next()),
+            places: places.found().cloned().unwrap_or_default(),
+        }
+    };
+    let (nccl, cudart) = thread::scope(|scope| {
+        let nccl = scope.spawn(|| library(Probe::Nccl));
+        let cudart = library(Probe::Cudart);
+        (nccl.join().expect("reading a child does not panic"), cudart)
+    });
+    Report {
+        version: report::VERSION,
+        ok: false,
+        hostname: crate::text::hostname(),
+        driver: driver.next(),
+        nccl,
+        cudart,
+        runtime: runtime.next(),
+        nvlinks: nvlink.next(),
+        host: host.next(),
+        all_reduce: Outcome::Failed(Failure::skipped("the runtime does not start")),
+        ranks: Vec::new(),
+        problems: Vec::new(),
+    }
+}

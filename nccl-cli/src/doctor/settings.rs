@@ -1,0 +1,222 @@
+//! The variables that NCCL would see, and what is wrong with them.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+
+use serde::{Deserialize, Serialize};
+use strsim::damerau_levenshtein;
+
+use super::report::Problem;
+use crate::variables::{self, is_known};
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+/// NCCL cuts a value in a file at this length, and no name is near it.
+const MAX_CHARS: usize = 1023;
+
+/// Beginnings of names that container images, build scripts and NCCL's plugins use.
+const FOREIGN: &str = "NCCL_VERSION NCCL_LIB NCCL_INSPECTOR_ NCCL_PROFILE_ NCCL_PROFILER_CE_ \
+    NCCL_FASTRAK_ NCCL_GPUDIRECTTCPX_ NCCL_OFI_ NCCL_SHIMNET_ NCCL_UCX_ NCCL_SHARP_";
+const RETIRED: &str = "NCCL_CHECKS_DISABLE NCCL_IB_CUDA_SUPPORT NCCL_LL_THRESHOLD \
+    NCCL_SINGLE_RING_THRESHOLD NCCL_TREE_THRESHOLD";
+const PYTORCH: &str =
+    "NCCL_ASYNC_ERROR_HANDLING NCCL_BLOCKING_WAIT NCCL_DESYNC_DEBUG NCCL_ENABLE_TIMING";
+
+/// A name, the values that do harm (any, if none is listed), and the harm.
+#[rustfmt::skip]
+const HARMFUL: &[(&str, &[&str], &str)] = &[
+    ("NCCL_P2P_DISABLE", &["1"], "keeps GPUs from talking directly over NVLink or PCI"),
+    ("NCCL_P2P_LEVEL", &["0", "LOC"], "keeps GPUs from talking directly over NVLink or PCI"),
+    ("NCCL_SHM_DISABLE", &["1"], "sends over the network what shared memory would carry"),
+    ("NCCL_IB_DISABLE", &["1"], "replaces InfiniBand and RoCE with TCP"),
+    ("NCCL_NET", &["Socket"], "replaces InfiniBand and RoCE with TCP"),
+    ("NCCL_NET_GDR_LEVEL", &["0", "LOC"], "turns GPUDirect RDMA off"),
+    ("NCCL_NVLS_ENABLE", &["0"], "keeps NVSwitch from reducing"),
+    ("NCCL_ALGO", &[], "overrides NCCL's choice of algorithm at every size"),
+    ("NCCL_PROTO", &[], "overrides NCCL's choice of protocol, and LL128 can corrupt data where NCCL would not choose it"),
+    ("NCCL_MAX_NCHANNELS", &["1", "2"], "leaves too few channels to fill a fast link"),
+    ("NCCL_CHECK_POINTERS", &["1"], "adds a check of the pointers to every call"),
+    ("NCCL_CHECK_MODE", &["DEBUG_LOCAL", "DEBUG_GLOBAL"], "adds checks to every call"),
+    ("NCCL_DEBUG", &["TRACE"], "logs every call"),
+    ("NCCL_LAUNCH_MODE", &["GROUP"], "asks for a launch mode that is deprecated since NCCL 2.9"),
+    ("NCCL_COMM_BLOCKING", &["0"], "overrides every communicator's config, and launches through threads"),
+    ("NCCL_COMM_ID", &[], "gives every communicator the same id and address"),
+    ("NCCL_EMU_SILENT", &["1"], "turns the emulator's checker off, so that a mismatch hangs"),
+    ("NCCL_RS_COMPARE_OPS", &["1"], "makes every enqueue wait for the other ranks"),
+    ("CUDA_LAUNCH_BLOCKING", &["1"], "makes each launch wait for its kernel, which can deadlock ranks that share a thread"),
+];
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Setting {
+    pub name: String,
+    /// `None` if it may be a secret.
+    pub value: Option<String>,
+    /// The file that sets it, unless the environment does.
+    pub file: Option<String>,
+}
+
+pub fn value<'a>(settings: &'a [Setting], name: &str) -> Option<&'a str> {
+    let setting = settings.iter().find(|setting| setting.name == name)?;
+    setting.value.as_deref().filter(|value| !value.is_empty())
+}
+
+/// The environment, then the user's file, then the system's: the first to set a name wins.
+pub fn read() -> Vec<Setting> {
+    let environment = variables::of_process();
+    let given = environment
+        .get("NCCL_CONF_FILE")
+        .filter(|file| !file.is_empty());
+    let own = given.cloned().or(environment
+        .get("HOME")
+        .map(|home| format!("{home}/.nccl.conf")));
+    let mut all = BTreeMap::new();
+    let mut add = |name: &str, value: &str, file: Option<&String>| {
+        if name.chars().count() <= MAX_CHARS && is_relevant(name) {
+            all.entry(name.to_owned()).or_insert(Setting {
+                name: name.to_owned(),
+                value: variables::is_shareable(name)
+                    .then(|| value.chars().take(MAX_CHARS).collect()),
+                file: file.cloned(),
+            });
+        }
+    };
+    environment
+        .iter()
+        .for_each(|(name, value)| add(name, value, None));
+    for file in own.into_iter().chain(["/etc/nccl.conf".to_owned()]) {
+        let mut text = Vec::new();
+        // NCCL passes over a file that it cannot read.
+        let _ = File::open(&file).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut text));
+        let text = String::from_utf8_lossy(&text);
+        let lines = text.lines().filter(|line| !line.starts_with('#'));
+        lines
+            .filter_map(|line| line.split_once('='))
+            .for_each(|(name, value)| add(name, value, Some(&file)));
+    }
+    all.into_values().collect()
+}
+
+/// Also a name whose slip is in the prefix, as in `NCLL_DEBUG`.
+fn is_relevant(name: &str) -> bool {
+    let name = tidied(name);
+    let swapped = || format!("NCCL_{}", name.split_once('_').unwrap_or_default().1);
+    let prefix = name.split('_').next().unwrap_or_default();
+    // RCCL_ and CCL_ belong to AMD's and Intel's libraries.
+    let near = prefix.starts_with(['N', 'C'])
+        && prefix != "CCL"
+        && damerau_levenshtein(prefix, "NCCL") == 1;
+    name.starts_with("NCCL") || is_known(&name) || near && is_known(&swapped())
+}
+
+/// A line of a file may be written as for a shell, which NCCL does not understand.
+fn tidied(name: &str) -> String {
+    name.trim()
+        .trim_start_matches("export ")
+        .trim()
+        .to_uppercase()
+}
+
+fn suggestion(name: &str) -> Option<&'static str> {
+    fn words(name: &str) -> Vec<&str> {
+        let mut words: Vec<_> = name.split('_').collect();
+        words.sort_unstable();
+        words
+    }
+    let name = tidied(name);
+    let distance = |known: &str| match words(known) == words(&name) {
+        true => 0,
+        false => damerau_levenshtein(known, &name),
+    };
+    let (distance, known) = variables::known()
+        .map(|known| (distance(known), known))
+        .min()?;
+    (distance <= name.len().div_ceil(6).min(3)).then_some(known)
+}
+
+pub fn problems(settings: &[Setting]) -> Vec<Problem> {
+    let problem = |setting: &Setting| {
+        let mut problem = match is_known(&setting.name) {
+            true => of_value(&setting.name, setting.value.as_deref()),
+            false => of_unknown(&setting.name),
+        }?;
+        if let Some(file) = &setting.file {
+            problem.message += &format!(" (set in {file})");
+        }
+        Some(problem)
+    };
+    settings.iter().filter_map(problem).collect()
+}
+
+fn of_unknown(name: &str) -> Option<Problem> {
+    let among = |list: &str| list.split_whitespace().any(|listed| listed == name);
+    Some(
+        if FOREIGN
+            .split_whitespace()
+            .any(|start| name.starts_with(start))
+        {
+            return None;
+        } else if among(RETIRED) {
+            Problem::note(name, format!("NCCL no longer reads {name}"), "unset it")
+        } else if among(PYTORCH) {
+            let advice = format!("unset it, or for PyTorch write TORCH_{name}");
+            Problem::note(
+                name,
+                format!("{name} is an old variable of PyTorch's, not NCCL's"),
+                advice,
+            )
+        } else if let Some(meant) = suggestion(name) {
+            let message = format!("nothing reads {name:?}; did you mean {meant}?");
+            Problem::warning(name, message, format!("rename it to {meant}, or unset it"))
+        } else {
+            let message = format!("neither NCCL up to 2.32 nor nccl-rs reads {name:?}");
+            Problem::note(
+                name,
+                message,
+                "unset it, unless a plugin or a later NCCL reads it",
+            )
+        },
+    )
+}
+
+fn of_value(name: &str, value: Option<&str>) -> Option<Problem> {
+    const LEVELS: [&str; 6] = ["NONE", "VERSION", "WARN", "INFO", "ABORT", "TRACE"];
+    let text = value.map(str::trim);
+    if text == Some("") {
+        return None;
+    }
+    let is_among = |values: &[&str]| {
+        values
+            .iter()
+            .any(|one| text.is_some_and(|text| one.eq_ignore_ascii_case(text)))
+    };
+    if let Some(text) = text.filter(|text| variables::is_integer(name) && !is_integer(text)) {
+        return Some(Problem::warning(
+            name,
+            format!(
+                "{name} is {text:?}, but NCCL reads only the digits at its start, and none as 0"
+            ),
+            "write a plain whole number: 1 for true, 4194304 for 4M",
+        ));
+    }
+    if name == "NCCL_DEBUG" && !is_among(&LEVELS) {
+        let message = format!("NCCL_DEBUG is {:?}, which is no level of NCCL's log", text?);
+        return Some(Problem::warning(
+            name,
+            message,
+            "set it to VERSION, WARN, INFO or TRACE",
+        ));
+    }
+    let (_, values, harm) = HARMFUL.iter().find(|harmful| harmful.0 == name)?;
+    let setting = text.map_or(name.to_owned(), |text| format!("{name}={text}"));
+    (values.is_empty() || is_among(values)).then(|| {
+        let advice = "unset it, unless you are debugging or it works around a known fault";
+        Problem::warning(name, format!("{setting} {harm}"), advice)
+    })
+}
+
+fn is_integer(text: &str) -> bool {
+    match text.to_lowercase().strip_prefix("0x") {
+        Some(digits) => u64::from_str_radix(digits, 16).is_ok(),
+        None => text.parse::<i64>().is_ok(),
+    }
+}

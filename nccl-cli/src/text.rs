@@ -1,0 +1,37 @@
+//! Words and numbers as the reports write them.
+
+/// `text` on one line, with nothing that a terminal would obey.
+pub fn plain(text: &str) -> String {
+    let shown = |c: char| match c.is_control() {
+        true => c.escape_default().to_string(),
+        false => c.to_string(),
+    };
+    text.chars().map(shown).collect()
+}
+
+/// A size in the largest binary unit that it fills: `512 B`, `1.5 MiB`.
+pub fn bytes(count: u64) -> String {
+    let power = count.max(1).ilog(1024);
+    let unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize];
+    let amount = format!("{:.1}", count as f64 / 1024f64.powi(power as i32));
+    format!("{} {unit}", amount.trim_end_matches(".0"))
+}
+
+/// `1 rank` or `2 ranks`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// `rank 3` or `ranks 0-2, 5`, for ascending ranks.
+pub fn ranks(ranks: &[usize]) -> String {
+    let runs = ranks.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
+    format!("{noun} {}", runs.collect::<Vec<_>>().join(", "))
+}
+
+pub fn hostname() -> String {
+    plain(&gethostname::gethostname().to_string_lossy())
+}

@@ -1,0 +1,46 @@
+//! The environment variables that concern NCCL, and which of them may be shown.
+//!
+//! The two lists hold the names in NCCL's source from 2.18 to 2.30 and in the library of 2.32.7.
+
+/// Those that NCCL reads with `strtoll`.
+const INTEGERS: &str = include_str!("integers.txt");
+const OTHERS: &str = include_str!("others.txt");
+
+/// Those of this project's libraries and tools, and those of nccl-tests that `bench` obeys.
+const OURS: &str = "NCCL_RS_RUNTIME NCCL_RS_LIBNCCL NCCL_RS_LIBCUDART NCCL_RS_LIBPMIX NCCL_RS_SECRET \
+    NCCL_RS_JOB_TIMEOUT NCCL_RS_HEARTBEAT_TIMEOUT NCCL_RS_COMPARE_OPS NCCL_RS_WHEELS \
+    NCCL_EMU_DEVICES NCCL_EMU_MEMORY NCCL_EMU_POSE NCCL_EMU_SILENT \
+    NCCL_HOME NCCL_ROOT NCCL_INCLUDE_DIR \
+    NCCL_TESTS_DEVICE NCCL_TESTS_MIN_BW NCCL_TESTS_SPLIT NCCL_TESTS_SPLIT_MASK";
+
+const CUDA: &str = "CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER CUDA_DEVICE_MAX_CONNECTIONS \
+    CUDA_LAUNCH_BLOCKING CUDA_MODULE_LOADING";
+
+/// Whoever knows one of these can join a job or connect to its ranks.
+const SECRET: [&str; 3] = ["NCCL_RS_SECRET", "NCCL_SOCKET_MAGIC", "NCCL_COMM_ID"];
+
+pub fn known() -> impl Iterator<Item = &'static str> {
+    [INTEGERS, OTHERS, OURS, CUDA]
+        .into_iter()
+        .flat_map(str::split_whitespace)
+}
+
+pub fn is_known(name: &str) -> bool {
+    known().any(|known| known == name)
+}
+
+pub fn is_integer(name: &str) -> bool {
+    INTEGERS.split_whitespace().any(|known| known == name)
+}
+
+/// Whether a report may hold the value. An unknown name may be a misspelt secret.
+pub fn is_shareable(name: &str) -> bool {
+    is_known(name) && !SECRET.contains(&name)
+}
+
+/// This process's variables, by name.
+pub fn of_process() -> std::collections::BTreeMap<String, String> {
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    let both = |(name, value)| (text(name), text(value));
+    std::env::vars_os().map(both).collect()
+}

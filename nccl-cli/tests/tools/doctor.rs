@@ -1,0 +1,383 @@
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::{env, fs};
+
+use serde_json::{Value, json};
+
+use crate::mock::Mock;
+use crate::support::{Shell, copying_nccl, cudart, driver};
+
+/// The report, whose verdict must be the exit code and whose problems must all have advice.
+#[track_caller]
+fn report(shell: &Shell, line: &str, works: bool) -> Value {
+    let report = shell.run(line).exits(i32::from(!works)).json();
+    assert_eq!(
+        (&report["version"], &report["ok"]),
+        (&json!(1), &json!(works))
+    );
+    let problems = report["problems"].as_array().unwrap();
+    assert!(problems.iter().all(|problem| problem["advice"] != ""));
+    assert_eq!(
+        problems
+            .iter()
+            .any(|problem| problem["severity"] == "error"),
+        !works
+    );
+    report
+}
+
+const DOCTOR: &str = "nccl-rs doctor --json";
+
+fn problems<'a>(report: &'a Value, subject: &'a str) -> impl Iterator<Item = &'a Value> {
+    let problems = report["problems"].as_array().unwrap().iter();
+    problems.filter(move |problem| problem["subject"] == subject)
+}
+
+#[track_caller]
+fn has<'a>(report: &'a Value, severity: &str, subject: &'a str, words: &str) -> &'a Value {
+    let says = |problem: &&Value| problem["message"].as_str().unwrap().contains(words);
+    let found = problems(report, subject).find(says);
+    let problem = found.unwrap_or_else(|| panic!("no problem of {subject} says {words:?}"));
+    assert_eq!(problem["severity"], severity);
+    problem
+}
+
+#[test]
+fn the_emulator_passes_and_is_called_one() {
+    let shell = Shell::emulated().with("NCCL_RS_LIBNCCL", "/absent");
+    let found = report(&shell, DOCTOR, true);
+    has(&found, "note", "libnccl", "/absent");
+    assert_eq!(found["all_reduce"]["found"]["ranks"], 2);
+    let ran = shell.run("nccl-rs doctor").exits(0).says("NCCL's choice");
+    assert!(
+        ran.out
+            .ends_with("The CPU emulator works. No GPU was used.\n")
+    );
+}
+
+#[test]
+fn a_library_is_shown_with_the_places_tried_and_its_fit() {
+    let nccl = copying_nccl().build();
+    let shell = Shell::mocked(copying_nccl())
+        .with("NCCL_RS_LIBNCCL", "")
+        .with("NCCL_HOME", "/absent")
+        .with("GOOD", nccl.parent().unwrap());
+    let line = "LD_LIBRARY_PATH=$HOME:$GOOD:$LD_LIBRARY_PATH nccl-rs doctor";
+    let found = report(&shell, &format!("{line} --json"), true);
+    assert_eq!(found["nccl"]["places"][0]["files"], json!([]));
+    assert_eq!(found["nccl"]["places"][1]["files"], json!([nccl]));
+    has(
+        &found,
+        "note",
+        "libcudart",
+        "CUDA 12.9, but the driver supports CUDA 12.4",
+    );
+    let library = format!("2.28.9 for CUDA 12.9, fits the driver: {}", nccl.display());
+    shell.run(line).says(&library).says("\nNCCL works.\n");
+}
+
+#[test]
+fn a_library_that_is_missing_old_or_damaged_is_named() {
+    let shell = Shell::mocked(copying_nccl());
+    let whole = fs::read(copying_nccl().build()).unwrap();
+    fs::write(shell.path("short.so"), &whole[..whole.len() / 4]).unwrap();
+    fs::write(shell.path("text.so"), "not a library").unwrap();
+    let old = Mock::nccl().define("VERSION", 21403).build();
+    let crashing = copying_nccl().define("ON_LOAD", "abort()").build();
+    for (file, words) in [
+        (shell.path("absent.so"), "absent.so"),
+        (shell.path("short.so"), "short.so is cut short"),
+        (shell.path("text.so"), "text.so"),
+        (old, "version 2.14.3, but 2.18 or later"),
+        (crashing, "loading libnccl crashed (signal: 6"),
+    ] {
+        let line = format!("NCCL_RS_LIBNCCL='{}' {DOCTOR}", file.display());
+        let found = report(&shell, &line, false);
+        has(&found, "error", "libnccl", words);
+        assert_eq!(found["all_reduce"]["failed"]["how"], "skipped");
+    }
+}
+
+#[test]
+fn what_hangs_is_given_up_at_the_deadline() {
+    let shell = Shell::mocked(copying_nccl().define("ON_LOAD", "stand_still()"));
+    let line = format!("mkfifo conf; NCCL_CONF_FILE=conf {DOCTOR} --timeout 1.5");
+    let found = report(&shell, &line, false);
+    has(&found, "error", "libnccl", "did not end within 1.5s");
+    has(&found, "warning", "host", "did not end within 1.5s");
+}
+
+#[test]
+fn a_crash_or_one_wrong_bit_in_the_all_reduce_fails() {
+    for (fault, words) in [
+        ("dst[count*width-1]^=1", "1 wrong elements"),
+        ("abort()", "the all-reduce crashed"),
+    ] {
+        let shell = Shell::mocked(copying_nccl().define("AFTER_COPY", fault));
+        has(&report(&shell, DOCTOR, false), "error", "all-reduce", words);
+    }
+}
+
+#[test]
+fn a_driver_that_is_too_old_or_a_stub_is_the_cause() {
+    let nccl = copying_nccl().define("BANNER", r#""2.28.9+cuda13.0""#);
+    let cudart = cudart()
+        .define("VERSION", 13000)
+        .define("DRIVER_RESULT", 35);
+    let shell = Shell::loading(nccl.build(), cudart.build());
+    let found = report(&shell, DOCTOR, false);
+    for library in ["libnccl", "libcudart"] {
+        has(
+            &found,
+            "error",
+            library,
+            "CUDA 13.0, but the driver supports CUDA 12.4",
+        );
+    }
+    let stub = driver("libcuda.so.1").define("RESULT", 34).build();
+    let shell = shell.with("LD_LIBRARY_PATH", stub.parent().unwrap());
+    has(&report(&shell, DOCTOR, false), "error", "driver", "stub");
+}
+
+#[test]
+fn devices_are_shown_with_their_links() {
+    let shell = Shell::loading(Mock::nccl().build(), cudart().build());
+    let ran = shell.run("nccl-rs doctor").exits(1);
+    let ran = ran
+        .says("cannot access each other's memory")
+        .says("wrong elements");
+    let row = |from: &str| {
+        let row = ran
+            .out
+            .lines()
+            .find_map(|line| line.trim().strip_prefix(from));
+        Vec::from_iter(row.unwrap().split_whitespace())
+    };
+    assert_eq!(row("from 0"), ["-", "NVL", "?"]);
+    assert_eq!(row("from 2"), ["?", "?", "-"]);
+}
+
+#[test]
+fn misspelt_and_harmful_variables_are_named() {
+    let meant = [
+        ("NCCL_SOCKET_IFNAMES", "NCCL_SOCKET_IFNAME"),
+        ("NCCL_DISABLE_P2P", "NCCL_P2P_DISABLE"),
+        ("NCCL_BUFSIZE", "NCCL_BUFFSIZE"),
+        ("NCLL_DEBUG", "NCCL_DEBUG"),
+        ("nccl_ib_hca", "NCCL_IB_HCA"),
+        ("NCCL_RS_RUNTME", "NCCL_RS_RUNTIME"),
+        ("NCCL_EMU_MEMROY", "NCCL_EMU_MEMORY"),
+        ("NCCL_CE_CHUNKSIZE", "NCCL_CE_CHUNK_SIZE"),
+    ];
+    let values = [
+        ("NCCL_P2P_DISABLE", "1", "warning", "NVLink"),
+        ("NCCL_IB_DISABLE", "true", "warning", "only the digits"),
+        ("NCCL_DEBUG", "1", "warning", "no level"),
+        (
+            "NCCL_SOCKET_IFNAME",
+            "absent7",
+            "note",
+            "matches no interface",
+        ),
+        ("NCCL_BLOCKING_WAIT", "1", "note", "PyTorch"),
+        ("NCCL_QUITE_ANOTHER_THING", "1", "note", "neither"),
+    ];
+    let fine = [
+        ("NCCL_SHM_DISABLE", "0"),
+        ("NCCL_IB_TC", "0x6A"),
+        ("NCCL_VERSION", "2.28.9-1"),
+        ("RCCL_DEBUG", "1"),
+    ];
+    let all = meant
+        .map(|(name, _)| (name, "1"))
+        .into_iter()
+        .chain(values.map(|v| (v.0, v.1)))
+        .chain(fine);
+    let shell = all.fold(Shell::emulated(), |shell, (name, value)| {
+        shell.with(name, value)
+    });
+    let file = "# NCCL_ALGO=Tree\r\nNCCL_NET=Socket\r\nNCCL_SHM_DISABLE=1\nexport NCCL_IB_SL=1\n";
+    fs::write(shell.path(".nccl.conf"), file).unwrap();
+
+    let found = report(&shell, DOCTOR, true);
+    for (name, meant) in meant {
+        has(&found, "warning", name, &format!("did you mean {meant}?"));
+    }
+    for (name, _, severity, words) in values {
+        let subject = if name.contains("SOCKET") {
+            "network"
+        } else {
+            name
+        };
+        has(&found, severity, subject, words);
+    }
+    has(&found, "warning", "NCCL_NET", ".nccl.conf");
+    has(
+        &found,
+        "warning",
+        "export NCCL_IB_SL",
+        "did you mean NCCL_IB_SL?",
+    );
+    for name in fine.map(|(name, _)| name).into_iter().chain(["NCCL_ALGO"]) {
+        assert_eq!(problems(&found, name).count(), 0, "{name}");
+    }
+}
+
+#[test]
+fn secrets_and_control_characters_are_never_printed() {
+    let fault = r#"quote("NCCL_SOCKET_MAGIC"),abort()"#;
+    let shell = Shell::mocked(copying_nccl().define("AFTER_COPY", fault))
+        .with("NCCL_RS_SECRET", "sesame-1")
+        .with("NCCL_RS_SECRTE", "sesame-2")
+        .with("NCCL_SOCKET_MAGIC", "sesame-3")
+        .with("HF_TOKEN", "sesame-4")
+        .with("NCCL_IB_HCA", "\x1b[2J\nmlx5");
+    for line in ["nccl-rs doctor", DOCTOR] {
+        let ran = shell.run(line).says("did you mean NCCL_RS_SECRET?");
+        let ran = ran.says("NCCL_SOCKET_MAGIC set by environment to (hidden)");
+        let all = ran.out + &ran.err;
+        assert!(!all.contains("sesame") && !all.contains('\x1b'));
+    }
+}
+
+#[test]
+fn a_bad_setting_of_our_own_is_an_error_not_a_crash() {
+    for (name, subject) in [
+        ("NCCL_RS_RUNTIME", "runtime"),
+        ("NCCL_EMU_POSE", "runtime"),
+        ("WORLD_SIZE", "launcher"),
+    ] {
+        let found = report(&Shell::emulated().with(name, "4"), DOCTOR, false);
+        has(&found, "error", subject, name);
+    }
+}
+
+/// Three ranks, of which the second has `setting` too.
+fn job(setting: &str, works: bool) -> Value {
+    let script = format!("[ $RANK != 1 ] || export {setting}; exec {DOCTOR}");
+    let line = format!("nccl-rs run -n 3 --no-tags sh -c '{script}'");
+    report(&Shell::emulated(), &line, works)
+}
+
+#[test]
+fn the_odd_rank_is_named() {
+    let found = job("NCCL_IB_TC=106", true);
+    let problem = has(&found, "warning", "NCCL_IB_TC", "is 106 on rank 1 (host ");
+    assert!(
+        problem["message"]
+            .as_str()
+            .unwrap()
+            .ends_with("but unset on ranks 0, 2")
+    );
+    assert_eq!(problem["ranks"], json!([1]));
+    assert_eq!(found["all_reduce"]["found"]["ranks"], 3);
+
+    let found = job("NCCL_EMU_POSE=2.27", false);
+    has(&found, "error", "runtime", "2.27.7 on rank 1");
+
+    let found = job("NCCL_RS_RUNTIME=cuda NCCL_RS_LIBNCCL=/absent", false);
+    assert_eq!(
+        has(&found, "error", "libnccl", "/absent")["ranks"],
+        json!([1])
+    );
+}
+
+#[test]
+fn a_rank_that_never_comes_is_named() {
+    let script = format!("[ $RANK = 1 ] || NCCL_RS_JOB_TIMEOUT=1 exec {DOCTOR}");
+    let line = format!("nccl-rs run -n 2 --no-tags sh -c '{script}'");
+    has(
+        &report(&Shell::emulated(), &line, false),
+        "error",
+        "launcher",
+        "rank 1",
+    );
+}
+
+fn wheel(path: &str) -> PathBuf {
+    let set = |name| {
+        env::var_os(name)
+            .filter(|value| !value.is_empty())
+            .map(PathBuf::from)
+    };
+    let cache = || set("XDG_CACHE_HOME").unwrap_or_else(|| env::home_dir().unwrap().join(".cache"));
+    let file = set("NCCL_RS_WHEELS")
+        .unwrap_or_else(|| cache().join("nccl-rs/wheels"))
+        .join(path);
+    assert!(
+        file.exists(),
+        "{} is missing: run `cargo xtask fetch`",
+        file.display()
+    );
+    file
+}
+
+const NEW_NCCL: &str = "nccl-2.32.7/nvidia/nccl/lib/libnccl.so.2";
+
+#[test]
+#[ignore = "needs the libraries of `cargo xtask fetch`, and no NVIDIA driver"]
+fn the_real_libraries_are_read_and_the_missing_driver_is_blamed() {
+    for (nccl, cudart, versions) in [
+        (NEW_NCCL, "cuda-13.5/nvidia/cu13/lib", ["2.32.7", "13.5"]),
+        (
+            "nccl-2.18.3/nvidia/nccl/lib",
+            "cuda-12.1/nvidia/cuda_runtime/lib",
+            ["2.18.3", "12.1"],
+        ),
+    ] {
+        let shell = Shell::loading(wheel(nccl), wheel(cudart)).with("LD_LIBRARY_PATH", "");
+        let found = report(&shell, DOCTOR, false);
+        let loaded = ["nccl", "cudart"].map(|name| &found[name]["loaded"]["found"]);
+        assert_eq!(
+            loaded.map(|library| library["version"].as_str().unwrap()),
+            versions
+        );
+        assert_eq!(loaded[0]["cuda"]["major"], 12);
+        has(&found, "error", "driver", "no NVIDIA driver");
+    }
+}
+
+#[test]
+#[ignore = "needs the libraries of `cargo xtask fetch`"]
+fn a_real_library_that_is_cut_short_crashes_only_the_probe() {
+    let shell = Shell::mocked(Mock::nccl()).with("WHOLE", wheel(NEW_NCCL));
+    let line = format!("head -c 5000000 $WHOLE >libnccl.so.2; NCCL_RS_LIBNCCL=$HOME {DOCTOR}");
+    let found = report(&shell, &line, false);
+    assert_eq!(found["nccl"]["loaded"]["failed"]["how"], "crashed");
+    has(&found, "error", "libnccl", "libnccl.so.2 is cut short");
+}
+
+#[test]
+#[ignore = "needs the libraries of `cargo xtask fetch`"]
+fn every_name_in_the_real_library_is_known() {
+    let library = fs::read(wheel(NEW_NCCL)).unwrap();
+    let names = memchr::memmem::find_iter(&library[..32 << 20], b"\0NCCL_").filter_map(|at| {
+        let name = std::ffi::CStr::from_bytes_until_nul(&library[at + 1..])
+            .ok()?
+            .to_str()
+            .ok()?;
+        let is_name = name
+            .bytes()
+            .all(|byte| byte == b'_' || byte.is_ascii_alphanumeric());
+        // The others are constants that its messages quote.
+        (is_name
+            && !name.ends_with('_')
+            && !name.ends_with("_INITIALIZER")
+            && !name.contains("GIN_CONNECTION_"))
+        .then_some(name)
+    });
+    let names: BTreeSet<_> = names.collect();
+    assert!(names.len() > 250);
+    let shell = names
+        .iter()
+        .fold(Shell::emulated(), |shell, name| shell.with(name, ""));
+    let found = report(&shell.with("NCCL_SOCKET_IFNAME", "lo"), DOCTOR, true);
+    let says = |problem: &&Value| problem["message"].as_str().unwrap().contains(" reads ");
+    let unknown: Vec<_> = found["problems"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(says)
+        .collect();
+    assert!(unknown.is_empty(), "{unknown:?}");
+}

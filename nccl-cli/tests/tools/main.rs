@@ -1,0 +1,8 @@
+//! `nccl-rs bench` and `nccl-rs doctor`, as a user runs them.
+
+#![cfg(target_os = "linux")]
+
+mod doctor;
+#[path = "../../../tests/mock/mod.rs"]
+mod mock;
+mod support;
