@@ -12,6 +12,8 @@ use super::Lane;
 use super::gate::{Gate, Pass};
 use super::recorder::Recorder;
 use super::watch::Clocks;
+use crate::graph::Dependents;
+use crate::memory::Registrations;
 use crate::native::{Context, Libs, NcclFailure, Ptr, nccl, spawn};
 use crate::op::{Ready, Tally};
 use crate::profile::Attached;
@@ -52,6 +54,8 @@ pub(crate) struct Core {
     pub(super) untouchable: AtomicBool,
     pub(super) lanes: Mutex<Vec<Arc<Lane>>>,
     pub(super) clocks: Mutex<Clocks>,
+    pub graphs: Dependents,
+    pub registrations: Registrations,
 }
 
 // SAFETY: `issuer`, the one field that is not `Sync`, is reached only through a `Turn`, of which
@@ -115,6 +119,8 @@ impl Core {
             explaining: AtomicBool::new(false),
             lanes: Mutex::default(),
             clocks: Mutex::default(),
+            graphs: Dependents::default(),
+            registrations: Registrations::default(),
         }
     }
 

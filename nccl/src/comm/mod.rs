@@ -221,7 +221,9 @@ impl Drop for Communicator {
             self.core
                 .abort("the communicator was dropped during a panic");
         }
-        let _ = self.core.close();
+        if !self.core.leave_to_graphs() {
+            let _ = self.core.close();
+        }
     }
 }
 

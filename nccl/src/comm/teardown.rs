@@ -74,7 +74,7 @@ impl Core {
     }
 
     /// Frees the handle, or waits while another thread does. The gate must be shut.
-    pub(super) fn free(&self) -> Result<()> {
+    pub fn free(&self) -> Result<()> {
         let (libs, comm) = (self.libs(), self.handle.0);
         let free = || {
             libs.epoch.check()?;
@@ -83,6 +83,7 @@ impl Core {
             }
             // SAFETY: a freer has the live handle to itself, and nothing uses it afterwards.
             unsafe {
+                self.end_dependents();
                 // Destroying in any state but success frees nothing and leaves a group open.
                 let state = self.gate.failure().is_none().then(|| state_of(libs, comm));
                 let freed = match state {

@@ -114,7 +114,7 @@ impl Core {
 
     /// Waits until the queued ops have succeeded, but for those on streams that cannot be marked
     /// from this thread. Each gets the timeout, whatever it is queued behind.
-    pub(super) fn drain(self: &Arc<Self>) -> Result<()> {
+    pub fn drain(self: &Arc<Self>) -> Result<()> {
         let lanes = lock(&self.lanes).clone();
         for lane in &lanes {
             if let Some(stream) = lane.stream.upgrade() {
@@ -126,6 +126,11 @@ impl Core {
             let drained = self.time_spans(true);
             self.gate.failure().map_or(Ok(drained), Err)
         })
+    }
+
+    /// Whether every op is known to have succeeded.
+    pub fn is_idle(&self) -> bool {
+        self.gate.failure().is_none() && lock(&self.lanes).iter().all(|lane| lane.is_confirmed())
     }
 
     pub(super) fn forget_spans(&self) {

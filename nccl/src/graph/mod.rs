@@ -1,1 +1,117 @@
-//! CUDA graphs that keep alive what they captured.
+//! CUDA graphs of collectives and copies.
+//!
+//! A user's stream never captures. Each gets a private stand-in that does, so whatever else happens
+//! on it meanwhile, on any thread, runs as usual and cannot end up in the graph.
+
+mod capture;
+mod natives;
+mod ties;
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+pub use capture::Capture;
+use natives::Natives;
+use smallvec::SmallVec;
+pub(crate) use ties::Dependents;
+use ties::Tie;
+
+use crate::memory::Allocation;
+use crate::op::{Replay, Script};
+use crate::sync::lock;
+use crate::{AnyElement, DeviceBuffer, Error, Result, Stream};
+
+/// Captured collectives and copies, which [`replay`](Self::replay) enqueues again with one launch
+/// per stream. A [`Capture`] makes it.
+///
+/// It borrows nothing, so its buffers are written and read between replays as usual. It keeps them
+/// alive, with their registrations, and they cannot be [released](DeviceBuffer::release) while it
+/// lives. It also keeps a dropped communicator open; dropping the graph then closes that.
+/// [`close`](crate::Communicator::close) or a failure of any of its communicators ends it.
+///
+/// It may be dropped while replays are pending.
+#[doc(alias = "cudaGraphExec_t")]
+pub struct Graph {
+    natives: Arc<Natives>,
+    /// By stream id, which is the order of locking.
+    parts: Vec<Part>,
+    /// By the communicator's address, which is the order of locking.
+    scripts: Vec<Script>,
+    ties: Vec<Tie>,
+}
+
+/// What a graph uses of one stream.
+struct Part {
+    stream: Stream,
+    /// The addresses that it reads or writes.
+    ranges: Vec<Range<usize>>,
+    memory: Vec<Allocation>,
+}
+
+impl Graph {
+    /// Enqueues all that was captured, each op and copy on the stream of its buffers, and returns.
+    ///
+    /// It is a collective: the ranks that captured together replay together, in the same order
+    /// among their other ops. Each op is recorded, timed and failed as if it were
+    /// [enqueued](crate::Op::enqueue) anew, under the call site that captured it.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) while an
+    /// [`overlap`](Stream::overlap) has lent memory that the graph uses. The failure of a stream
+    /// that is not recovered, or of a communicator; [`Aborted`](crate::ErrorKind::Aborted) once one
+    /// is closed. Nothing is enqueued in these cases.
+    #[doc(alias = "cudaGraphLaunch")]
+    pub fn replay(&self) -> Result<()> {
+        self.launch()
+            .map_err(|error| error.during("replaying a graph"))
+    }
+
+    fn launch(&self) -> Result<()> {
+        for Part { stream, .. } in &self.parts {
+            stream.device().context().libs.epoch.check()?;
+            stream.state.check_recovered()?;
+        }
+        let replay = Replay::take_turns(&self.scripts)?;
+        // Held until the launch, so that a later loan comes behind it.
+        let mut loans = SmallVec::<[_; 8]>::new();
+        for part in &self.parts {
+            let lent = lock(&part.stream.state.loans);
+            if lent.touch(&part.ranges) {
+                return Err(Error::invalid(
+                    "an overlap has lent memory that it uses to another stream",
+                ));
+            }
+            loans.push(lent);
+        }
+        replay.run(|| self.natives.launch())
+    }
+}
+
+impl Drop for Graph {
+    /// The fields follow: frees behind the replays, then closes, which NCCL allows only now.
+    fn drop(&mut self) {
+        let current = |part: &Part| part.stream.device().context().libs.epoch.is_current();
+        if self.parts.iter().all(current) {
+            self.natives.destroy();
+        }
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let streams: Vec<_> = self.parts.iter().map(|part| &part.stream).collect();
+        f.debug_struct("Graph")
+            .field("streams", &streams)
+            .finish_non_exhaustive()
+    }
+}
+
+impl<T: AnyElement> DeviceBuffer<T> {
+    /// Whether a live [`Graph`] or [`Capture`] uses the buffer. [`release`](Self::release) refuses
+    /// such a buffer.
+    pub fn is_captured(&self) -> bool {
+        self.allocation.is_shared()
+    }
+}

@@ -127,7 +127,13 @@ impl<T: AnyElement> DeviceBuffer<T> {
 
     /// Takes the buffer off its stream, after the work enqueued so far, so that another stream can
     /// [`acquire`](Released::acquire) it.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the buffer
+    /// [is captured](Self::is_captured). It is then left to its graph.
     pub fn release(self) -> Result<Released<T>> {
+        self.allocation.expect_movable()?;
         Ok(Released {
             ready: self.stream().record()?,
             buffer: self,
@@ -157,7 +163,7 @@ impl<T: AnyElement> Released<T> {
             "the stream",
         )?;
         stream.wait_for(&self.ready)?;
-        self.buffer.allocation.stream = stream.clone();
+        self.buffer.allocation.move_to(stream);
         Ok(self.buffer)
     }
 }

@@ -3,13 +3,13 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::time::Duration;
-use std::{mem, ptr, thread};
+use std::{mem, ptr};
 
 use cuda_sys::cudaHostAllocPortable;
 
+use super::reaper::Reaper;
 use crate::Result;
-use crate::native::{Context, Marker, Ptr, cuda, spawn};
+use crate::native::{Context, Marker, Ptr, cuda};
 use crate::sync::{Mutex, lock};
 
 /// The most bytes of staging blocks that a device keeps for reuse.
@@ -18,17 +18,14 @@ const SMALLEST_BLOCK: usize = 4 << 10;
 
 /// A device's staging blocks, by size.
 pub(crate) struct HostPool {
-    reaper: Arc<Reaper>,
+    pub(super) reaper: Arc<Reaper>,
     kept: Mutex<BTreeMap<usize, VecDeque<Block>>>,
 }
 
 impl HostPool {
     pub fn new(context: Arc<Context>) -> Self {
         Self {
-            reaper: Arc::new(Reaper {
-                context,
-                queue: Mutex::default(),
-            }),
+            reaper: Reaper::new(context),
             kept: Mutex::default(),
         }
     }
@@ -113,61 +110,19 @@ impl Usage {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        if self.reaper.context.libs.epoch.is_current() {
-            self.reaper
-                .push(self.ptr, mem::replace(&mut self.usage, Usage::Idle));
-        }
-    }
-}
-
-/// Frees blocks on a thread of its own, since `cudaFreeHost` can wait for every running kernel.
-struct Reaper {
-    context: Arc<Context>,
-    /// `Some` while the thread runs.
-    queue: Mutex<Option<Vec<Doomed>>>,
-}
-
-type Doomed = (Ptr<*mut u8>, Usage);
-
-impl Reaper {
-    fn push(self: &Arc<Self>, ptr: Ptr<*mut u8>, usage: Usage) {
-        let mut queue = lock(&self.queue);
-        let reaper = self.clone();
-        if queue.is_some() || spawn("nccl-free", move || reaper.run()).is_ok() {
-            queue.get_or_insert_default().push((ptr, usage));
-        }
-    }
-
-    fn run(&self) {
-        let _ = self.context.adopt_thread();
-        let mut doomed = Vec::new();
-        loop {
-            let mut queue = lock(&self.queue);
-            doomed.append(queue.get_or_insert_default());
-            if doomed.is_empty() {
-                *queue = None;
-                return;
+        let (ptr, usage) = (self.ptr, mem::replace(&mut self.usage, Usage::Idle));
+        self.reaper.push(move |context| {
+            let idle = match &usage {
+                Usage::Idle => Ok(true),
+                Usage::Until(marker) => marker.is_reached(),
+                Usage::Unknown => return true,
+            };
+            if matches!(idle, Ok(true)) {
+                let ptr = { ptr }.0.cast();
+                // SAFETY: the block came from `cudaHostAlloc`, and neither host nor device uses it.
+                let _ = unsafe { cuda!(context.libs, cudaFreeHost(ptr)) };
             }
-            drop(queue);
-            doomed.retain(|(ptr, usage)| !self.dispose(*ptr, usage));
-            if !doomed.is_empty() {
-                thread::sleep(Duration::from_millis(10));
-            }
-        }
-    }
-
-    /// Frees the block, or leaks it if its fate cannot be known. Returns `false` while it is in use.
-    fn dispose(&self, ptr: Ptr<*mut u8>, usage: &Usage) -> bool {
-        let libs = &self.context.libs;
-        let idle = match usage {
-            Usage::Idle => Ok(true),
-            Usage::Until(marker) => marker.is_reached(),
-            Usage::Unknown => return true,
-        };
-        if matches!(idle, Ok(true)) && libs.epoch.is_current() {
-            // SAFETY: the block came from `cudaHostAlloc`, and neither host nor device uses it.
-            let _ = unsafe { cuda!(libs, cudaFreeHost(ptr.0.cast())) };
-        }
-        !matches!(idle, Ok(false))
+            !matches!(idle, Ok(false))
+        });
     }
 }

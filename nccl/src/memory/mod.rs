@@ -1,19 +1,29 @@
-//! Device memory, views of it, and the page-locked host memory that copies go through.
+//! Device memory, views of it, its registrations, and the page-locked host memory that copies go through.
 
+mod allocation;
 mod buffer;
 mod host;
+mod open_window;
 mod pinned;
 mod pool;
+mod reaper;
+mod registrable;
+mod registration;
 mod slice;
 mod slice_mut;
 mod transfer;
+mod window;
 
+pub(crate) use allocation::{Allocation, Ledger};
 pub use buffer::{DeviceBuffer, Released};
 pub(crate) use host::HostPool;
+pub use open_window::register_windows;
 pub use pinned::PinnedBuffer;
-pub(crate) use pool::{Allocation, Pool, open_pool_to_peers};
+pub(crate) use pool::{Pool, open_pool_to_peers};
+pub(crate) use registration::{Registrations, WindowPlace};
 pub use slice::DeviceSlice;
 pub use slice_mut::DeviceSliceMut;
+pub use window::{Window, WindowFlags};
 
 use crate::{Error, Result};
 

@@ -10,12 +10,12 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use cuda_sys::{cudaMemAccessDesc, cudaMemAccessFlagsProtReadWrite, cudaMemAllocationTypePinned};
 use cuda_sys::{
     cudaMemLocation, cudaMemLocationTypeDevice, cudaMemPool_t, cudaMemPoolProps,
-    cudaMemPoolReuseAllowInternalDependencies,
+    cudaMemPoolReuseAllowInternalDependencies, cudaStream_t,
 };
 
 use crate::native::{Context, Ptr, cuda};
 use crate::sync::lock;
-use crate::{Device, Error, ErrorKind, Result, Stream};
+use crate::{Device, Error, ErrorKind, Result};
 
 /// A device's private pool, so that the settings of a framework's pool stay its own.
 pub(crate) struct Pool {
@@ -28,7 +28,7 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    fn of(device: &Device) -> Result<&Self> {
+    pub(super) fn of(device: &Device) -> Result<&Self> {
         let context = device.context();
         device.state().pool.get_or_try_init(|| {
             let _entered = context.enter()?;
@@ -60,6 +60,31 @@ impl Pool {
             }?;
             Ok(pool)
         })
+    }
+
+    /// Refuses at once what can never fit.
+    pub(super) fn expect_room(&self, bytes: usize) -> Result<()> {
+        if bytes <= self.capacity {
+            return Ok(());
+        }
+        let message = format!("the device has {} bytes in all", self.capacity);
+        Err(Error::new(ErrorKind::OutOfMemory, message))
+    }
+
+    /// # Safety
+    ///
+    /// `stream` must be a live stream of the pool's device.
+    pub(super) unsafe fn allocate(&self, bytes: usize, stream: cudaStream_t) -> Result<*mut u8> {
+        self.expect_room(bytes)?;
+        let mut ptr = ptr::null_mut();
+        // SAFETY: the pool and the stream are live, and the out-pointer is valid.
+        unsafe {
+            cuda!(
+                self.context.libs,
+                cudaMallocFromPoolAsync(&mut ptr, bytes, self.raw.0, stream)
+            )
+        }?;
+        Ok(ptr.cast())
     }
 
     fn open_to(&self, peer: &Context) -> Result<()> {
@@ -161,57 +186,5 @@ impl Device {
         }
         pool.shares_current.store(true, Release);
         Ok(())
-    }
-}
-
-/// Device memory that is freed in the order of its stream.
-pub(crate) struct Allocation {
-    /// Null if empty.
-    pub ptr: Ptr<*mut u8>,
-    pub stream: Stream,
-}
-
-impl Allocation {
-    /// The contents are unspecified. On the per-thread default stream, the allocation must be
-    /// dropped on this thread, or it leaks.
-    pub fn new(stream: &Stream, bytes: usize) -> Result<Self> {
-        let mut ptr = ptr::null_mut();
-        let allocate = |context: &Arc<Context>, raw| {
-            let pool = Pool::of(stream.device())?;
-            if bytes > pool.capacity {
-                let message = format!("the device has {} bytes in all", pool.capacity);
-                return Err(Error::new(ErrorKind::OutOfMemory, message));
-            }
-            // SAFETY: the pool and the stream are live, and the out-pointer is valid.
-            unsafe {
-                cuda!(
-                    context.libs,
-                    cudaMallocFromPoolAsync(&mut ptr, bytes, pool.raw.0, raw)
-                )
-            }
-        };
-        if bytes > 0 {
-            let ordinal = stream.device().ordinal();
-            stream.state.enqueue(allocate).map_err(|error| {
-                error.during(format!("allocating {bytes} bytes on device {ordinal}"))
-            })?;
-        }
-        Ok(Self {
-            ptr: Ptr(ptr.cast()),
-            stream: stream.clone(),
-        })
-    }
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        let stream = &self.stream.state;
-        let _ = stream.enqueue(|context, raw| {
-            if self.ptr.0.is_null() || stream.is_lost() {
-                return Ok(());
-            }
-            // SAFETY: all use of the memory is ordered before this point of its stream.
-            unsafe { cuda!(context.libs, cudaFreeAsync(self.ptr.0.cast(), raw)) }
-        });
     }
 }

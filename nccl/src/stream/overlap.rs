@@ -1,7 +1,10 @@
 use std::cell::Cell;
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::Range;
+use std::ptr;
 
+use crate::sync::lock;
 use crate::{AnyElement, DeviceSlice, DeviceSliceMut, Error, Result, Stream};
 
 /// Lends a stream's memory to a second stream, inside [`Stream::overlap`].
@@ -69,7 +72,7 @@ impl<'s> Overlap<'s, '_> {
         memory: impl Into<DeviceSlice<'s, T>>,
     ) -> Result<DeviceSlice<'s, T>> {
         let memory = memory.into();
-        self.hand_over(memory.stream())?;
+        self.hand_over(memory.as_bytes())?;
         // SAFETY: the side stream is now behind all earlier use. The memory stays borrowed until
         // the scope ends, where the main stream is put behind the side stream.
         Ok(unsafe { memory.on(self.side) })
@@ -82,13 +85,13 @@ impl<'s> Overlap<'s, '_> {
         memory: impl Into<DeviceSliceMut<'s, T>>,
     ) -> Result<DeviceSliceMut<'s, T>> {
         let memory = memory.into();
-        self.hand_over(memory.stream())?;
+        self.hand_over(memory.view().as_bytes())?;
         // SAFETY: as in `lend`, and the borrow is exclusive.
         Ok(unsafe { memory.on(self.side) })
     }
 
-    fn hand_over(&self, owner: &Stream) -> Result<()> {
-        if owner != self.main {
+    fn hand_over(&self, memory: DeviceSlice<'_, u8>) -> Result<()> {
+        if memory.stream() != self.main {
             return Err(Error::invalid(
                 "an overlap lends only memory of the stream that it was called on",
             ));
@@ -98,10 +101,35 @@ impl<'s> Overlap<'s, '_> {
             self.side.device().context(),
             "the side stream",
         )?;
-        self.side.wait_for(&self.main.record()?)?;
-        self.lent.set(true);
-        Ok(())
+        self.main.device().context().libs.epoch.check()?;
+        // Noted first, so that a graph's replay either sees the loan or comes before the event.
+        let start = memory.as_ptr().addr();
+        let loan = (scope_of(self.lent), start..start + memory.len());
+        lock(&self.main.state.loans).0.push(loan);
+        self.side
+            .wait_for(&self.main.record()?)
+            .map(|()| self.lent.set(true))
     }
+}
+
+/// The addresses that a stream has lent, each with its scope. A graph borrows nothing, so this is
+/// what keeps a replay off them.
+#[derive(Default)]
+pub(crate) struct Loans(Vec<(usize, Range<usize>)>);
+
+impl Loans {
+    pub fn touch(&self, ranges: &[Range<usize>]) -> bool {
+        self.0.iter().any(|(_, lent)| {
+            let meets =
+                |range: &Range<usize>| range.start.max(lent.start) < range.end.min(lent.end);
+            ranges.iter().any(meets)
+        })
+    }
+}
+
+/// Tells apart the overlaps that are open at one time.
+fn scope_of(lent: &Cell<bool>) -> usize {
+    ptr::from_ref(lent).addr()
 }
 
 struct Join<'env> {
@@ -112,6 +140,9 @@ struct Join<'env> {
 
 impl Drop for Join<'_> {
     fn drop(&mut self) {
+        if !self.main.device().context().libs.epoch.is_current() {
+            return;
+        }
         let join = || {
             self.side
                 .record()
@@ -120,12 +151,14 @@ impl Drop for Join<'_> {
         // Without a loan the side stream may be outside a graph that the main one is capturing.
         if self.lent.get()
             && let Err(cause) = join()
-            && self.main.device().context().libs.epoch.is_current()
         {
             self.main
                 .state
                 .lose(cause.during("the side stream of an overlap could not be joined"));
         }
+        lock(&self.main.state.loans)
+            .0
+            .retain(|(scope, _)| *scope != scope_of(&self.lent));
     }
 }
 

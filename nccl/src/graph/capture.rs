@@ -1,0 +1,269 @@
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Graph, Part, Tie};
+use crate::memory::Allocation;
+use crate::op::{Captured, Script};
+use crate::{AnyElement, DeviceSlice, DeviceSliceMut, Error, Op, Result, Stream};
+
+/// Builds a [`Graph`] from ops and copies. Nothing runs until the graph is replayed.
+///
+/// Only what is given to its methods is captured. The streams stay usable meanwhile, and what is
+/// enqueued on them runs at once, as always. Each call borrows its memory only until it returns.
+///
+/// All ranks of an op must capture it, in the same order among their other ops.
+///
+/// ```
+/// # use nccl::{Capture, Communicator, Config, DeviceBuffer, ReduceOp::Sum, Runtime, Stream};
+/// # let device = Runtime::emulated(1)?.device(0)?;
+/// # let comm = Communicator::init_all(&[device.clone()], &Config::default())?.remove(0);
+/// # let stream = Stream::new(&device)?;
+/// let mut input = DeviceBuffer::<f32>::zeros(&stream, 4)?;
+/// let mut output = DeviceBuffer::<f32>::zeros(&stream, 4)?;
+///
+/// let mut capture = Capture::new();
+/// capture.add(comm.all_reduce(&input, &mut output, Sum))?;
+/// let graph = capture.finish()?;
+///
+/// for step in [1.0, 2.0] {
+///     input.view_mut().fill(step)?;
+///     graph.replay()?;
+///     assert_eq!(output.to_vec()?, [step; 4]);
+/// }
+/// # Ok::<(), nccl::Error>(())
+/// ```
+#[must_use = "a capture does nothing until it is finished and replayed"]
+#[doc(alias = "cudaStreamBeginCapture")]
+pub struct Capture {
+    graph: Graph,
+    /// The first error that was not a plain refusal. Part of that call may have been captured.
+    failure: Option<Error>,
+}
+
+/// A hold on the memory of one view.
+struct Held {
+    range: Range<usize>,
+    allocation: Allocation,
+}
+
+impl Capture {
+    /// An empty capture. Dropping it discards what it has captured.
+    pub fn new() -> Self {
+        let graph = Graph {
+            natives: Arc::default(),
+            parts: Vec::new(),
+            scripts: Vec::new(),
+            ties: Vec::new(),
+        };
+        Self {
+            graph,
+            failure: None,
+        }
+    }
+
+    /// Captures `op`, after all that was captured on its stream so far. As with
+    /// [`Op::enqueue`], the first use of a connection waits on the host for the other ranks.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Op::enqueue`]. [`InvalidArgument`](crate::ErrorKind::InvalidArgument) also if its
+    /// memory is lent, or is not part of a [`DeviceBuffer`](crate::DeviceBuffer), or if the graph
+    /// has its communicator on another stream. After a [fatal](Error::is_fatal) error every later
+    /// call fails too; any other leaves the capture as it was.
+    pub fn add(&mut self, op: Op<'_>) -> Result<()> {
+        self.group([op])
+    }
+
+    /// Captures `ops` as one [`group`](crate::group), which may span ranks and their streams. It
+    /// fails as that and [`add`](Self::add) do.
+    pub fn group<'a>(&mut self, ops: impl IntoIterator<Item = Op<'a>>) -> Result<()> {
+        let ops = ops.into_iter().map(Captured::new);
+        let ops = ops.collect::<Result<Vec<_>>>()?;
+        self.attempt(|graph| graph.capture_ops(ops))
+    }
+
+    /// Captures a copy of `source` to `destination`, which must have the same length, type and
+    /// stream. It refuses the memory that [`add`](Self::add) does.
+    pub fn copy<'a, T: AnyElement>(
+        &mut self,
+        source: impl Into<DeviceSlice<'a, T>>,
+        destination: impl Into<DeviceSliceMut<'a, T>>,
+    ) -> Result<()> {
+        let (source, destination) = (source.into(), destination.into());
+        self.attempt(|graph| graph.capture_copy(source, destination))
+    }
+
+    /// Ends the capture.
+    ///
+    /// # Errors
+    ///
+    /// A fatal error of an earlier call, the failure of a communicator, or CUDA's own error.
+    #[doc(alias = "cudaStreamEndCapture", alias = "cudaGraphInstantiate")]
+    pub fn finish(mut self) -> Result<Graph> {
+        self.attempt(Graph::instantiate)
+            .map_err(|error| error.during("finishing a capture"))?;
+        Ok(self.graph)
+    }
+
+    fn attempt(&mut self, step: impl FnOnce(&mut Graph) -> Result<()>) -> Result<()> {
+        if let Some(failure) = &self.failure {
+            return Err(failure.clone().during("the capture has failed"));
+        }
+        for part in &self.graph.parts {
+            part.stream.device().context().libs.epoch.check()?;
+        }
+        let tied = self.graph.ties.len();
+        step(&mut self.graph).inspect_err(|error| {
+            if error.is_fatal() {
+                self.failure = Some(error.clone());
+            } else {
+                self.graph.ties.truncate(tied);
+            }
+        })
+    }
+}
+
+impl Graph {
+    fn capture_ops(&mut self, mut ops: Vec<Captured<'_>>) -> Result<()> {
+        let mut held = Vec::new();
+        for op in &mut ops {
+            self.admit(op, &mut held).map_err(|error| op.blame(error))?;
+        }
+        let mut natives = self.natives.lock()?;
+        let mut stand_ins = Vec::new();
+        for op in &ops {
+            stand_ins.push(natives.stand_in(op.stream())?);
+            if !self
+                .ties
+                .iter()
+                .any(|tie| Arc::ptr_eq(&tie.core, op.core()))
+            {
+                self.ties.push(Tie::new(op.core(), &self.natives));
+            }
+        }
+        // SAFETY: the stand-ins capture, and the graph is launched only on the ops' own streams, once
+        // it holds their memory.
+        unsafe { Captured::submit(&ops, &stand_ins) }?;
+        drop(natives);
+        ops.iter()
+            .for_each(|op| Script::note(&mut self.scripts, op));
+        self.keep(held);
+        Ok(())
+    }
+
+    fn admit(&mut self, op: &mut Captured<'_>, held: &mut Vec<Held>) -> Result<()> {
+        let stream = op.stream();
+        self.open_part(stream)?;
+        // The parts are launched one after the other, which would reorder the communicator's ops.
+        if Script::stream_of(&self.scripts, op.core()).is_some_and(|known| known != stream) {
+            return Err(Error::invalid(
+                "in a graph, the ops of one communicator must share a stream",
+            ));
+        }
+        if op.needs_scratch() {
+            let scratch = Allocation::new(stream, 1)?;
+            op.use_scratch(scratch.ptr);
+            held.push(Held {
+                range: 0..0,
+                allocation: scratch,
+            });
+            return Ok(());
+        }
+        op.extents()
+            .try_for_each(|(start, bytes)| hold(stream, start, bytes, held))
+    }
+
+    fn capture_copy<T: AnyElement>(
+        &mut self,
+        source: DeviceSlice<'_, T>,
+        destination: DeviceSliceMut<'_, T>,
+    ) -> Result<()> {
+        let (stream, mut held) = (source.stream(), Vec::new());
+        if stream != destination.stream() {
+            return Err(Error::invalid(
+                "the source and the destination of the copy belong to different streams",
+            ));
+        }
+        self.open_part(stream)?;
+        for view in [source.as_bytes(), destination.view().as_bytes()] {
+            hold(stream, view.as_ptr(), view.len(), &mut held)?;
+        }
+        let mut natives = self.natives.lock()?;
+        let stand_in = natives.stand_in(stream)?;
+        // SAFETY: as in `capture_ops`.
+        unsafe { destination.on(&stand_in).copy_from(source.on(&stand_in)) }?;
+        drop(natives);
+        self.keep(held);
+        Ok(())
+    }
+
+    fn open_part(&mut self, stream: &Stream) -> Result<()> {
+        stream.device().context().libs.epoch.check()?;
+        if stream.state.is_per_thread() {
+            return Err(Error::invalid(
+                "the per-thread default stream cannot have a graph, which another thread may replay",
+            ));
+        }
+        let by_id = |part: &Part| part.stream.state.id;
+        if let Err(place) = self.parts.binary_search_by_key(&stream.state.id, by_id) {
+            let part = Part {
+                stream: stream.clone(),
+                ranges: Vec::new(),
+                memory: Vec::new(),
+            };
+            self.parts.insert(place, part);
+        }
+        Ok(())
+    }
+
+    /// The parts of their streams must be open.
+    fn keep(&mut self, held: Vec<Held>) {
+        for Held { range, allocation } in held {
+            let id = allocation.stream.state.id;
+            let place = self.parts.partition_point(|part| part.stream.state.id < id);
+            let Part { ranges, memory, .. } = &mut self.parts[place];
+            if !ranges.contains(&range) {
+                ranges.push(range);
+            }
+            if memory.iter().all(|known| known.ptr.0 != allocation.ptr.0) {
+                memory.push(allocation);
+            }
+        }
+    }
+
+    fn instantiate(&mut self) -> Result<()> {
+        if let Some(tie) = self.ties.iter().find(|tie| tie.core.gate.is_shut()) {
+            return Err(tie.core.why_shut());
+        }
+        let stand_ins = self.natives.lock()?.instantiate()?;
+        // Nothing ran there, so this only confirms the ops in the flight record.
+        stand_ins.iter().try_for_each(Stream::synchronize)
+    }
+}
+
+fn hold(stream: &Stream, start: *const u8, bytes: usize, held: &mut Vec<Held>) -> Result<()> {
+    let range = start.addr()..start.addr() + bytes;
+    if range.is_empty() {
+        return Ok(());
+    }
+    let allocation = Allocation::around(stream, &range).ok_or_else(|| {
+        Error::invalid(
+            "a graph must keep its memory alive, so it takes only views of a DeviceBuffer on that buffer's own stream, not lent or foreign memory",
+        )
+    })?;
+    held.push(Held { range, allocation });
+    Ok(())
+}
+
+impl Default for Capture {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Capture {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Capture").field(&self.graph).finish()
+    }
+}

@@ -1,0 +1,133 @@
+//! CUDA's side of a graph: one native graph for each stream.
+
+use std::ptr;
+
+use cuda_sys::{cudaGraph_t, cudaGraphExec_t, cudaStreamCaptureModeRelaxed};
+
+use crate::native::{Ptr, cuda};
+use crate::sync::{Mutex, MutexGuard, lock};
+use crate::{Error, ErrorKind, Result, Stream};
+
+/// Shared with the communicators, whose teardown destroys them, on any thread. The lock is held
+/// for every call on a stand-in or a native graph.
+#[derive(Default)]
+pub(super) struct Natives(Mutex<State>);
+
+#[derive(Default)]
+pub(super) struct State {
+    /// In the order of first use, which is the same on all ranks.
+    natives: Vec<Native>,
+    destroyed: bool,
+}
+
+struct Native {
+    stream: Stream,
+    /// `Some` while it captures in the place of `stream`.
+    stand_in: Option<Stream>,
+    /// Null until the capture has ended.
+    exec: Ptr<cudaGraphExec_t>,
+}
+
+impl Natives {
+    pub fn lock(&self) -> Result<MutexGuard<'_, State>> {
+        let state = lock(&self.0);
+        if state.destroyed {
+            let message = "a communicator of the graph has failed or is closed";
+            return Err(Error::new(ErrorKind::Aborted, message));
+        }
+        Ok(state)
+    }
+
+    pub fn launch(&self) -> Result<()> {
+        self.lock()?.natives.iter().try_for_each(|native| {
+            // SAFETY: the graph is live, and it holds all that it uses, which belongs to this stream
+            // and is not lent.
+            native.stream.state.enqueue(|context, raw| unsafe {
+                cuda!(context.libs, cudaGraphLaunch(native.exec.0, raw))
+            })
+        })
+    }
+
+    pub fn destroy(&self) {
+        let mut state = lock(&self.0);
+        state.destroyed = true;
+        let ended: Vec<_> = state.natives.iter_mut().map(Native::destroy).collect();
+        // Dropping a stand-in calls on its communicators.
+        drop(state);
+        drop(ended);
+    }
+}
+
+impl State {
+    /// The capturing stand-in of `stream`.
+    pub fn stand_in(&mut self, stream: &Stream) -> Result<Stream> {
+        let known = self.natives.iter().find(|native| native.stream == *stream);
+        if let Some(stand_in) = known.and_then(|native| native.stand_in.clone()) {
+            return Ok(stand_in);
+        }
+        let stand_in = Stream::new(stream.device())?;
+        // Only this mode lets any thread end the capture, and forbids no call on other streams.
+        // SAFETY: the stream is live and new.
+        stand_in.state.enqueue(|context, raw| unsafe {
+            cuda!(
+                context.libs,
+                cudaStreamBeginCapture(raw, cudaStreamCaptureModeRelaxed)
+            )
+        })?;
+        self.natives.push(Native {
+            stream: stream.clone(),
+            stand_in: Some(stand_in.clone()),
+            exec: Ptr(ptr::null_mut()),
+        });
+        Ok(stand_in)
+    }
+
+    /// Ends the captures, and returns their stand-ins.
+    pub fn instantiate(&mut self) -> Result<Vec<Stream>> {
+        let mut stand_ins = Vec::new();
+        for Native { stand_in, exec, .. } in &mut self.natives {
+            let Some(stand_in) = stand_in.take() else {
+                continue;
+            };
+            // SAFETY: the graph is live, and the out-pointer valid.
+            end_capture(&stand_in, |graph| unsafe {
+                cuda!(
+                    stand_in.device().context().libs,
+                    cudaGraphInstantiateWithFlags(&mut exec.0, graph, 0)
+                )
+            })?;
+            stand_ins.push(stand_in);
+        }
+        Ok(stand_ins)
+    }
+}
+
+impl Native {
+    /// Returns the stand-in, if it was still capturing.
+    fn destroy(&mut self) -> Option<Stream> {
+        let exec = std::mem::replace(&mut self.exec.0, ptr::null_mut());
+        if !exec.is_null() {
+            // SAFETY: the graph is ours, and CUDA lets its pending launches finish.
+            let _ = self
+                .stream
+                .state
+                .enqueue(|context, _| unsafe { cuda!(context.libs, cudaGraphExecDestroy(exec)) });
+        }
+        self.stand_in.take().inspect(|stand_in| {
+            let _ = end_capture(stand_in, |_| Ok(()));
+        })
+    }
+}
+
+/// Ends the capture, shows its graph to `last_use`, and destroys it.
+fn end_capture(stand_in: &Stream, last_use: impl FnOnce(cudaGraph_t) -> Result<()>) -> Result<()> {
+    stand_in.state.enqueue(|context, raw| {
+        let mut graph = ptr::null_mut();
+        // SAFETY: the stream is live, and the out-pointer valid.
+        unsafe { cuda!(context.libs, cudaStreamEndCapture(raw, &mut graph)) }?;
+        let outcome = last_use(graph);
+        // SAFETY: the graph is ours, and an instance does not depend on it.
+        let _ = unsafe { cuda!(context.libs, cudaGraphDestroy(graph)) };
+        outcome
+    })
+}

@@ -1,0 +1,103 @@
+//! Buffers from NCCL's allocator, which is not ordered on a stream.
+
+use std::ptr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::buffer::expect_can_own;
+use super::{Allocation, Pool, transfer};
+use crate::backoff::poll_for;
+use crate::comm::Core;
+use crate::native::{Ptr, nccl, require};
+use crate::{
+    AnyElement, DataType, Device, DeviceBuffer, DynBuffer, Element, ErrorKind, Result, Stream,
+};
+
+/// How long an allocation that finds no room waits for the frees of dropped buffers.
+const FREE_GRACE: Duration = Duration::from_secs(1);
+
+impl<T: Element> DeviceBuffer<T> {
+    /// `len` zeros on `stream`, from NCCL's allocator: the memory that
+    /// [`register`](crate::Communicator::register) and
+    /// [`register_window`](crate::Communicator::register_window) take.
+    ///
+    /// It is an ordinary buffer otherwise, but slow to make and rounded up, on a GPU typically to
+    /// 2 MiB. So make few and keep them. Dropping one does not wait: a background thread frees it
+    /// after the work on its stream.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`zeros`](Self::zeros). [`Unsupported`](ErrorKind::Unsupported) before NCCL 2.19.
+    #[doc(alias = "ncclMemAlloc", alias = "ncclMemFree")]
+    pub fn registrable(stream: &Stream, len: usize) -> Result<Self> {
+        zeros(stream, (), len)
+    }
+}
+
+impl DynBuffer {
+    /// Like [`registrable`](DeviceBuffer::registrable), for elements of `data_type`.
+    pub fn registrable_of(stream: &Stream, data_type: DataType, len: usize) -> Result<Self> {
+        zeros(stream, data_type, len)
+    }
+}
+
+fn zeros<T: AnyElement>(stream: &Stream, tag: T::Tag, len: usize) -> Result<DeviceBuffer<T>> {
+    let libs = &stream.device().context().libs;
+    require!(libs, ncclMemAlloc)?;
+    expect_can_own(stream)?;
+    let allocation = Allocation::registrable(stream, transfer::bytes_of(T::type_of(tag), len)?)?;
+    let mut buffer = DeviceBuffer::holding(allocation, tag, len);
+    transfer::set_bytes(buffer.view_mut(), 0)?;
+    Ok(buffer)
+}
+
+pub(super) fn allocate(device: &Device, bytes: usize) -> Result<*mut u8> {
+    let (context, reaper) = (device.context(), &device.state().host_pool.reaper);
+    let _entered = context.enter()?;
+    Pool::of(device)?.expect_room(bytes)?;
+    let attempt = || {
+        let mut ptr = ptr::null_mut();
+        // SAFETY: the out-pointer is valid.
+        unsafe { nccl!(context.libs, ncclMemAlloc(&mut ptr, bytes)) }
+            .map(|()| ptr.cast())
+            .map_err(|failure| context.libs.explain(failure).fatal(false))
+    };
+    let freeing = !reaper.is_idle();
+    match attempt() {
+        Err(error) if freeing && error.kind() == ErrorKind::OutOfMemory => {
+            poll_for(FREE_GRACE, || Ok(reaper.is_idle()))?;
+            attempt()
+        }
+        outcome => outcome,
+    }
+}
+
+/// Ends the registrations with `cores` and frees the memory, after the work now on `stream`.
+pub(super) fn free(stream: &Stream, ptr: Ptr<*mut u8>, mut cores: Vec<Arc<Core>>) {
+    // With no telling when its use ends, the memory leaks, and stays registered.
+    let Some(end) = stream.state.mark_end().filter(|_| !stream.state.is_lost()) else {
+        return;
+    };
+    let address = ptr.0.addr();
+    for core in &cores {
+        core.registrations.retire(address);
+    }
+    stream
+        .device()
+        .state()
+        .host_pool
+        .reaper
+        .push(move |context| {
+            match end.is_reached() {
+                Ok(true) => cores.retain(|core| !core.try_deregister(address)),
+                outcome => return outcome.is_err(),
+            }
+            if cores.is_empty() {
+                let ptr = { ptr }.0.cast();
+                // SAFETY: it came from `ncclMemAlloc`, its stream has passed all use of it, and no
+                // communicator has it registered.
+                let _ = unsafe { nccl!(context.libs, ncclMemFree(ptr)) };
+            }
+            cores.is_empty()
+        });
+}

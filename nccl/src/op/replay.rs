@@ -1,0 +1,158 @@
+//! Ops in a graph: issuing them to a capturing stream, and accounting for each replay as for an
+//! enqueue.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::member::Member;
+use super::pieces::Transfer;
+use super::{Call, Op, OpKind, Signature, agreement, batch};
+use crate::comm::Core;
+use crate::native::Ptr;
+use crate::{Error, OpRecord, Result, Stream};
+
+/// An op on its way into a graph.
+pub(crate) struct Captured<'a>(Call<'a>);
+
+impl<'a> Captured<'a> {
+    pub fn new(op: Op<'a>) -> Result<Self> {
+        op.0.map(Self)
+    }
+
+    pub fn core(&self) -> &'a Arc<Core> {
+        self.0.core
+    }
+
+    pub fn stream(&self) -> &'a Stream {
+        self.0.stream
+    }
+
+    pub fn blame(&self, error: Error) -> Error {
+        self.0.blame(error)
+    }
+
+    /// The start and the bytes of each view.
+    pub fn extents(&self) -> impl Iterator<Item = (*mut u8, usize)> {
+        self.0.extents().into_iter()
+    }
+
+    pub fn needs_scratch(&self) -> bool {
+        self.0.signature.kind == OpKind::Barrier
+    }
+
+    pub fn use_scratch(&mut self, byte: Ptr<*mut u8>) {
+        (self.0.send, self.0.recv) = (byte, byte);
+    }
+
+    /// Issues `ops` as one group, each on the stream at its place in `stand_ins`.
+    ///
+    /// # Safety
+    ///
+    /// The stand-ins must be capturing, and their graphs may run only where and while the ops'
+    /// memory is free for them.
+    pub unsafe fn submit(ops: &[Self], stand_ins: &[Stream]) -> Result<()> {
+        let moved = |(op, stream): (&Self, _)| Call { stream, ..op.0 };
+        let calls: Vec<_> = ops.iter().zip(stand_ins).map(moved).collect();
+        batch::submit(&calls, false).map(drop)
+    }
+}
+
+/// One communicator's ops in a graph.
+pub(crate) struct Script {
+    core: Arc<Core>,
+    stream: Stream,
+    ops: Vec<(Signature, Vec<Transfer>)>,
+}
+
+impl Script {
+    /// Adds `op` to `scripts`, which stay in the order of locking.
+    pub fn note(scripts: &mut Vec<Self>, op: &Captured<'_>) {
+        let place = Self::find(scripts, op.core()).unwrap_or_else(|place| {
+            let script = Self {
+                core: op.core().clone(),
+                stream: op.stream().clone(),
+                ops: Vec::new(),
+            };
+            scripts.insert(place, script);
+            place
+        });
+        let call = &op.0;
+        scripts[place]
+            .ops
+            .push((call.signature, call.transfers().collect()));
+    }
+
+    pub fn stream_of<'s>(scripts: &'s [Self], core: &Arc<Core>) -> Option<&'s Stream> {
+        Self::find(scripts, core)
+            .ok()
+            .map(|place| &scripts[place].stream)
+    }
+
+    fn find(scripts: &[Self], core: &Arc<Core>) -> Result<usize, usize> {
+        scripts.binary_search_by_key(&Arc::as_ptr(core), |script| Arc::as_ptr(&script.core))
+    }
+
+    /// The ops as they would be numbered if `member` issued them next.
+    fn propose(&self, member: &Member<'_>) -> Vec<OpRecord> {
+        let mut tally = member.turn.tally.clone();
+        let record = |((signature, transfers), sequence): (&(Signature, Vec<_>), _)| {
+            let number = tally.count_parts(signature, transfers.iter().copied());
+            OpRecord::proposed(sequence, number, *signature)
+        };
+        let sequences = self.core.recorder.last() + 1..;
+        self.ops.iter().zip(sequences).map(record).collect()
+    }
+
+    fn announce(&self, member: &mut Member<'_>) {
+        for (signature, transfers) in &self.ops {
+            let turn = &mut member.turn;
+            let number = turn.tally.count_parts(signature, transfers.iter().copied());
+            let stream_id = self.stream.state.id;
+            let sequence = self.core.recorder.push(turn, signature, number, stream_id);
+            member.lane.announce(sequence);
+        }
+    }
+}
+
+/// The turns of all communicators of a graph, so that none is torn down under the launch.
+pub(crate) struct Replay<'a> {
+    scripts: &'a [Script],
+    members: SmallVec<[Member<'a>; 8]>,
+}
+
+impl<'a> Replay<'a> {
+    pub fn take_turns(scripts: &'a [Script]) -> Result<Self> {
+        let join = |Script { core, stream, .. }: &'a Script| {
+            let turn = core.turn().map_err(|cause| cause.during(core.name()))?;
+            Ok(Member::on(core, stream, turn))
+        };
+        let members = scripts.iter().map(join).collect::<Result<_>>()?;
+        Ok(Self { scripts, members })
+    }
+
+    pub fn run(mut self, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+        let scripts = self.scripts;
+        agreement::approve(&self.members, |member| {
+            let place = Script::find(scripts, member.core);
+            place.map_or(Vec::new(), |place| scripts[place].propose(member))
+        })?;
+        for member in &mut self.members {
+            member.mark_start(false, &[])?;
+        }
+        for (script, member) in scripts.iter().zip(&mut self.members) {
+            script.announce(member);
+        }
+        let launched = launch();
+        if let Err(error) = &launched {
+            // Some ranks' parts may be running, and would wait for the others for ever.
+            scripts
+                .iter()
+                .for_each(|script| script.core.fail(error.clone()));
+        }
+        let left = self.members.into_iter().map(Member::leave);
+        left.fold(launched, |outcome, left| {
+            outcome.and(left.outcome.map(drop))
+        })
+    }
+}
