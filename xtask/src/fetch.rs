@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use crate::wheels::{self, Wheels};
 
 pub fn run() -> Result<()> {
-    for set in wheels::ALL {
+    for set in wheels::ALL.into_iter().chain(wheels::COMPILERS) {
         fetch(&set)?;
         println!("{}", set.library().display());
     }

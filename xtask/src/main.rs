@@ -3,6 +3,8 @@
 mod bindings;
 mod fetch;
 mod gpu_bundle;
+mod nvrtc;
+mod ptx;
 mod wheels;
 
 use std::path::Path;
@@ -20,6 +22,8 @@ enum Task {
     Fetch,
     /// Regenerate the checked-in bindings from the fetched headers (needs libclang)
     Bindings,
+    /// Regenerate the checked-in PTX of nccl-train's kernels with the fetched NVRTC
+    Ptx,
     /// Pack tests and examples into gpu-bundle/, for a GPU host that has no Rust
     GpuBundle,
 }
@@ -28,6 +32,7 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Fetch => fetch::run(),
         Task::Bindings => bindings::run(),
+        Task::Ptx => ptx::run(),
         Task::GpuBundle => gpu_bundle::run(),
     };
     match result {

@@ -23,7 +23,7 @@ pub const NCCL_2_18: Wheels = Wheels {
     name: "nccl-2.18.3",
     requirements: &["nvidia-nccl-cu12==2.18.3"],
     prefix: "nvidia/nccl",
-    library: "libnccl.so.2",
+    library: "lib/libnccl.so.2",
 };
 
 /// The NCCL of the checked-in bindings.
@@ -43,7 +43,7 @@ pub const CUDA_12: Wheels = Wheels {
         "nvidia-cuda-cccl-cu12==12.9.27",
     ],
     prefix: "nvidia/cuda_runtime",
-    library: "libcudart.so.12",
+    library: "lib/libcudart.so.12",
 };
 
 /// The newest supported CUDA.
@@ -55,11 +55,31 @@ pub const CUDA_13: Wheels = Wheels {
         "nvidia-cuda-cccl==13.3.5.0.6",
     ],
     prefix: "nvidia/cu13",
-    library: "libcudart.so.13",
+    library: "lib/libcudart.so.13",
 };
 
-/// All that `cargo xtask fetch` fetches.
+/// The compiler of the checked-in PTX: older assemblers refuse what a newer one writes.
+pub const NVRTC: Wheels = Wheels {
+    name: "nvrtc-12.1",
+    requirements: &["nvidia-cuda-nvrtc-cu12==12.1.105"],
+    prefix: "nvidia/cuda_nvrtc",
+    library: "lib/libnvrtc.so.12",
+};
+
+/// An assembler that knows every GPU from sm_70 to sm_120.
+pub const PTXAS: Wheels = Wheels {
+    name: "ptxas-12.9",
+    requirements: &["nvidia-cuda-nvcc-cu12==12.9.86"],
+    prefix: "nvidia/cuda_nvcc",
+    library: "bin/ptxas",
+};
+
+/// The libraries and headers that `cargo xtask fetch` fetches.
 pub const ALL: [Wheels; 4] = [CUDA_12, CUDA_13, NCCL_2_18, NCCL_2_32];
+
+/// The compilers that it fetches.
+#[allow(dead_code, reason = "the root's build script and tests need none")]
+pub const COMPILERS: [Wheels; 2] = [NVRTC, PTXAS];
 
 /// The cache: `NCCL_RS_WHEELS`, or else a folder of the user's that outlives the checkout.
 pub fn cache() -> PathBuf {
@@ -93,9 +113,9 @@ impl Wheels {
             .collect()
     }
 
-    /// The shared library.
+    /// The shared library, or the program.
     pub fn library(&self) -> PathBuf {
-        self.site().join(self.prefix).join("lib").join(self.library)
+        self.site().join(self.prefix).join(self.library)
     }
 
     /// Whether the wheels are in the cache.

@@ -1,1 +1,11 @@
-//! Gradients in fewer bytes.
+//! Gradient compression: the setting, a bucket's compressed all-reduce, and bytes for the host.
+
+mod bytes;
+mod dense;
+mod feedback;
+mod reducer;
+mod setting;
+mod sparse;
+
+pub(crate) use reducer::Reducer;
+pub use setting::{Compression, Density};

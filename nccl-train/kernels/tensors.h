@@ -1,0 +1,52 @@
+/* Lists of tensors, which travel in a kernel's 4 KiB of arguments. */
+
+/* A list's elements are shared out among the blocks in tiles. No tile spans two tensors. */
+#define TILE 2048
+
+struct extent {
+  u64 len;
+  /* The number of tiles in this tensor and those before it. */
+  u32 tiles_so_far;
+  u16 from_type, to_type;
+};
+
+#define COPIES 126
+
+struct copy {
+  struct extent extent;
+  /* Null stands for zeros. */
+  const void *from;
+  void *to;
+};
+
+#define UPDATES 62
+
+/* The extent's types are those of the gradient and of the parameter. */
+struct update {
+  struct extent extent;
+  const void *gradient;
+  void *parameter, *average, *square_average;
+  u64 slot;
+  double weight_decay;
+};
+
+/* Each tile of a list that is not empty, on one block; `t` is the place of its tensor. */
+#define FOR_TILES(tile, t, list, count) \
+  for (u32 tile = BLOCK, t = 0; tile < (list)[(count) - 1].extent.tiles_so_far; tile += BLOCKS)
+
+/* Moves `t` on to the tensor of `tile`, then visits this thread's groups in that tile. */
+#define FOR_TILE_GROUPS(i, tile, t, list)                                            \
+  while ((list)[t].extent.tiles_so_far <= tile) t++;                                 \
+  const u64 start_ = (u64)(tile - (t ? (list)[t - 1].extent.tiles_so_far : 0)) * TILE; \
+  for (u64 i = start_ + THREAD * LANES; i < start_ + TILE && i < (list)[t].extent.len; i += STRIDE)
+
+/* What AdamW needs of one parameter's step count. */
+struct correction {
+  double step_size;
+  /* The root of the second bias correction, or zero if the parameter sits this step out. */
+  double root;
+};
+
+struct rates {
+  double lr, beta1, beta2, eps;
+};

@@ -1,0 +1,72 @@
+//! A bucket's residual. There are two copies and an index on the device, so that keeping or
+//! dropping a step's residual moves no data and needs no word from the host.
+
+use nccl::{DeviceBuffer, DeviceSlice, Result, Stream};
+
+use crate::kernels::args::Residual;
+use crate::kernels::{ALIGN, Kernels, address};
+
+#[derive(Debug)]
+pub(super) struct Feedback {
+    len: usize,
+    copies: DeviceBuffer<f32>,
+    current: DeviceBuffer<u32>,
+    /// Whether the other copy holds the residual of a step that awaits its verdict.
+    pending: bool,
+}
+
+impl Feedback {
+    pub fn new(stream: &Stream, len: usize) -> Result<Self> {
+        Ok(Self {
+            len,
+            copies: DeviceBuffer::zeros(stream, 2 * len.next_multiple_of(ALIGN))?,
+            current: DeviceBuffer::zeros(stream, 1)?,
+            pending: false,
+        })
+    }
+
+    pub fn memory(len: usize) -> usize {
+        8 * len.next_multiple_of(ALIGN) + 4
+    }
+
+    fn gap(&self) -> usize {
+        self.copies.len() / 2
+    }
+
+    /// Runs a step, which must write all of the pending copy if it succeeds.
+    pub fn step(&mut self, step: impl FnOnce(Residual) -> Result<()>) -> Result<()> {
+        let stream = self.copies.stream();
+        self.pending = false;
+        step(Residual {
+            values: address(stream, self.copies.view())?,
+            current: address(stream, self.current.view())?,
+            gap: self.gap() as u64,
+        })?;
+        self.pending = true;
+        Ok(())
+    }
+
+    pub fn commit(&mut self, kernels: &Kernels, skip: Option<DeviceSlice<'_, f64>>) -> Result<()> {
+        if self.pending {
+            kernels.flip(self.current.view_mut(), skip)?;
+            self.pending = false;
+        }
+        Ok(())
+    }
+
+    pub fn read(&self) -> Result<Vec<f32>> {
+        let start = self.current.to_vec()?[0] as usize * self.gap();
+        let mut values = self.copies.view().slice(start..start + self.len).to_vec()?;
+        // As the kernels read them.
+        let spoilt = values.iter_mut().filter(|value| !value.is_finite());
+        spoilt.for_each(|value| *value = 0.0);
+        Ok(values)
+    }
+
+    pub fn write(&mut self, values: &[f32]) -> Result<()> {
+        let mut first = self.copies.view_mut().slice(..self.len);
+        first.copy_from_host(values)?;
+        self.pending = false;
+        self.current.view_mut().fill(0)
+    }
+}

@@ -1,0 +1,170 @@
+//! The kernels of compression, on a device or on the host. `kernels/dense.h` and
+//! `kernels/sparse.h` say what each reads and writes.
+
+use nccl::{DeviceSlice, DynSlice, Result, Stream};
+
+use super::args::*;
+use super::{Target, address, blocks_for, optional, type_code};
+
+/// How values are stored. The numbers are the kernels'.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Format {
+    F16 = 0,
+    BF16 = 1,
+    F32 = 2,
+    Int8 = 4,
+}
+
+impl Format {
+    pub fn bytes(self, len: usize) -> usize {
+        match self {
+            Self::F16 | Self::BF16 => len.saturating_mul(2),
+            Self::F32 => len.saturating_mul(4),
+            Self::Int8 => len.saturating_add(4 * len.div_ceil(SPAN)),
+        }
+    }
+
+    /// Values in this format at `bytes`, a multiple of 4. They saturate.
+    pub fn at(self, bytes: u64) -> Code {
+        Code {
+            bytes,
+            format: self as u32,
+            saturate: 1,
+        }
+    }
+}
+
+impl Tensor {
+    pub fn of(stream: &Stream, view: DynSlice<'_>) -> Result<Self> {
+        Ok(Self {
+            values: address(stream, view)?,
+            len: view.len() as u64,
+            data_type: type_code(view.data_type())?.into(),
+        })
+    }
+
+    pub fn of_f32(values: u64, len: usize) -> Self {
+        Self {
+            values,
+            len: len as u64,
+            data_type: Format::F32 as u64,
+        }
+    }
+}
+
+/// The `k` values of a tensor that are largest, as `k` ascending `u32` indices and then a code.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Selection {
+    pub k: usize,
+    pub format: Format,
+}
+
+impl Selection {
+    /// The `u64`s of scratch memory that selecting needs. They start as zeros.
+    pub fn scratch_words(self) -> usize {
+        SEARCH_WORDS.next_multiple_of(2) + self.k.div_ceil(2)
+    }
+
+    pub fn bytes(self) -> usize {
+        (self.k.saturating_mul(4)).saturating_add(self.format.bytes(self.k))
+    }
+
+    fn values(self, message: u64) -> Code {
+        self.format.at(message + 4 * self.k as u64)
+    }
+}
+
+/// Each call needs what [`Target::run`] does.
+impl Target<'_> {
+    pub unsafe fn encode(self, args: EncodeArgs) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { self.run(&ENCODE, blocks_for(args.padded), &args) }
+    }
+
+    pub unsafe fn combine(self, args: CombineArgs) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { self.run(&COMBINE, blocks_for(args.chunk), &args) }
+    }
+
+    pub unsafe fn decode(self, from: Code, to: Tensor) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { self.run(&DECODE, blocks_for(to.len), &DecodeArgs { from, to }) }
+    }
+
+    /// Moves the largest values of `from` plus the residual to `message`, and leaves the others in
+    /// the pending residual. It needs `1 <= k <= from.len < 2^32`.
+    pub unsafe fn select(
+        self,
+        selection: Selection,
+        from: Tensor,
+        residual: Residual,
+        scratch: u64,
+        message: u64,
+    ) -> Result<()> {
+        let part = from
+            .len
+            .div_ceil(PARTS as u64)
+            .next_multiple_of(TILE as u64);
+        let mut args = SelectArgs {
+            from,
+            residual,
+            search: scratch,
+            round: 0,
+            k: selection.k as u32,
+            part,
+            parts: from.len.div_ceil(part),
+            indices: message,
+            selected: scratch + 8 * SEARCH_WORDS.next_multiple_of(2) as u64,
+            to: selection.values(message),
+        };
+        let blocks = args.parts as usize;
+        // SAFETY: the same contract, and there are at most `PARTS` parts.
+        unsafe {
+            for round in 0..3 {
+                args.round = round;
+                self.run(&TALLY, blocks, &args)?;
+                self.run(&PICK, 1, &args)?;
+            }
+            self.run(&CENSUS, blocks, &args)?;
+            self.run(&COMPACT, blocks, &args)?;
+            self.run(&SETTLE, blocks_for(args.k.into()), &args)
+        }
+    }
+
+    /// Adds a message, times `scale`, to a tensor of f32. The message may hold anything.
+    pub unsafe fn scatter(
+        self,
+        selection: Selection,
+        message: u64,
+        scale: f32,
+        to: Tensor,
+    ) -> Result<()> {
+        let args = ScatterArgs {
+            indices: message,
+            from: selection.values(message),
+            to: to.values,
+            len: to.len,
+            k: selection.k as u32,
+            scale,
+        };
+        // SAFETY: the same contract.
+        unsafe { self.run(&SCATTER, blocks_for(args.k.into()), &args) }
+    }
+}
+
+impl super::Kernels {
+    /// Turns the one element of `current` from 0 to 1 or back, unless `skip` is set.
+    pub fn flip(
+        &self,
+        current: nccl::DeviceSliceMut<'_, u32>,
+        skip: Option<DeviceSlice<'_, f64>>,
+    ) -> Result<()> {
+        let stream = current.stream();
+        let args = CommitArgs {
+            skip: optional(stream, skip, 1)?,
+            current: optional(stream, Some(current.view()), 1)?,
+        };
+        // SAFETY: both are one element on the stream, and `current` is exclusive.
+        unsafe { self.on(stream).run(&COMMIT, 1, &args) }
+    }
+}
