@@ -18,6 +18,7 @@ mod support;
 mod tally;
 mod uneven;
 
+use std::panic::Location;
 use std::sync::Arc;
 use std::{fmt, ptr};
 
@@ -84,6 +85,17 @@ impl<'a> Op<'a> {
             config: Some(config),
             ..call
         }))
+    }
+
+    /// Names `site` as where the op was made, in errors and the flight record. It is for a library
+    /// that makes ops in a closure, which `#[track_caller]` does not reach. A refusal of the op's
+    /// own arguments keeps the place that it has.
+    #[inline(always)]
+    pub fn at(mut self, site: &'static Location<'static>) -> Self {
+        if let Ok(call) = &mut self.0 {
+            call.signature.site = site;
+        }
+        self
     }
 
     /// Puts the op on its buffers' stream and returns. It never waits for the device, but the first
