@@ -17,5 +17,6 @@ mod refusals;
 mod settings;
 mod setup;
 mod shapes;
+mod streams;
 mod values;
 mod windows;

@@ -2,6 +2,7 @@
 //! its stream. `cargo bench --bench enqueue` counts the instructions.
 #![cfg(all(target_os = "linux", target_env = "gnu"))]
 
+mod events;
 #[path = "../mock/mod.rs"]
 mod mock;
 mod rig;

@@ -80,7 +80,8 @@ impl Stream {
     /// `raw` must be a stream of `device`'s primary context, and stay valid while `owner` lives.
     /// While it captures a CUDA graph, it may only be given [`Op::enqueue`](crate::Op::enqueue),
     /// [`group`](crate::group), [`overlap`](Self::overlap) and copies between device views, and
-    /// the memory and communicators that those use must outlive the graph.
+    /// no buffer of it may be dropped. The memory and communicators that those calls use must
+    /// outlive the graph, whose launches must be ordered with all other use of that memory.
     pub unsafe fn from_raw(
         device: &Device,
         raw: *mut c_void,

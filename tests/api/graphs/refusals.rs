@@ -1,0 +1,132 @@
+//! Memory that a graph could not keep alive, or would race on.
+
+use cuda_sys::cudaStreamPerThread;
+use nccl::ErrorKind::InvalidArgument;
+use nccl::ReduceOp::Sum;
+use nccl::{Capture, DeviceBuffer, DeviceSliceMut, Stream};
+use nccl_workspace::{Rig, expect_error};
+
+use super::{ranks_plus_one, summing};
+use crate::refusals::assert_refused;
+
+const NOT_OURS: &[&str] = &["not lent or foreign memory"];
+
+fn side_of(rig: &Rig) -> Stream {
+    Stream::new(rig.streams[0].device()).unwrap()
+}
+
+#[test]
+fn lent_memory_is_refused_and_the_capture_goes_on() {
+    let rig = Rig::new(1);
+    let (comm, side) = (&rig.comms[0], side_of(&rig));
+    let (source, mut lent) = (rig.buffer(0, &[5, 6]), rig.buffer(0, &[0, 0]));
+    let mut on_side = DeviceBuffer::from_slice(&side, &[1, 2]).unwrap();
+    let mut capture = Capture::new();
+    rig.streams[0].overlap(&side, |o| {
+        let mut lent = o.lend_mut(&mut lent).unwrap();
+        assert_refused(&rig, NOT_OURS, || {
+            capture.add(comm.all_reduce(&on_side, &mut lent, Sum))
+        });
+        assert_refused(&rig, NOT_OURS, || capture.copy(&lent, &mut on_side));
+    });
+    assert!(!on_side.is_captured());
+    capture
+        .add(comm.all_reduce(&source, &mut lent, Sum))
+        .unwrap();
+    capture.finish().unwrap().replay().unwrap();
+    assert_eq!(lent.to_vec().unwrap(), [5, 6]);
+}
+
+#[test]
+fn foreign_memory_is_refused() {
+    let rig = Rig::new(1);
+    let (cuda, mut raw) = (rig.cuda(), std::ptr::null_mut());
+    rig.streams[0].device().make_current().unwrap();
+    // SAFETY: the view is of that allocation, and nothing is enqueued on it.
+    unsafe {
+        assert_eq!(
+            cuda.cudaMalloc.unwrap()(&mut raw, 64),
+            cuda_sys::cudaSuccess
+        );
+        let view = DeviceSliceMut::<u8>::from_raw_parts(&rig.streams[0], raw.cast(), 64);
+        let op = rig.comms[0].all_reduce_in_place(view, Sum);
+        assert_refused(&rig, NOT_OURS, || Capture::new().add(op));
+        cuda.cudaFree.unwrap()(raw);
+    }
+}
+
+#[test]
+fn bad_ops_and_copies_are_refused_as_outside_a_graph() {
+    let rig = Rig::new(1);
+    let (comm, side) = (&rig.comms[0], side_of(&rig));
+    let (two, mut three) = (rig.buffer(0, &[1, 2]), rig.buffer(0, &[0; 3]));
+    let mut on_side = DeviceBuffer::from_slice(&side, &[1, 2]).unwrap();
+    let mut capture = Capture::new();
+    assert_refused(&rig, &["holds 3 elements"], || {
+        capture.add(comm.all_reduce(&two, &mut three, Sum))
+    });
+    assert_refused(&rig, &["needs its recv"], || {
+        capture.add(comm.send(&two, 0))
+    });
+    assert_refused(&rig, &["holds 2 elements"], || {
+        capture.copy(&two, &mut three)
+    });
+    assert_refused(&rig, &["different streams"], || {
+        capture.copy(&two, &mut on_side)
+    });
+    assert!(!two.is_captured() && !three.is_captured());
+
+    capture
+        .add(comm.all_reduce_in_place(&mut three, Sum))
+        .unwrap();
+    assert_refused(&rig, &["in a graph", "share a stream"], || {
+        capture.add(comm.all_reduce_in_place(&mut on_side, Sum))
+    });
+    // SAFETY: it is the per-thread stream of the device that is current.
+    let per_thread = unsafe { Stream::from_raw(comm.device(), cudaStreamPerThread.cast(), ()) };
+    assert_refused(&rig, &["per-thread"], || {
+        Capture::new().add(comm.barrier(&per_thread?))
+    });
+    capture.finish().unwrap().replay().unwrap();
+    assert_eq!(three.to_vec().unwrap(), [0; 3]);
+}
+
+#[test]
+fn a_buffer_changes_stream_only_while_no_graph_has_it() {
+    let rig = Rig::new(1);
+    let side = side_of(&rig);
+    let (source, mut copy) = (rig.buffer(0, &[1, 2]), rig.buffer(0, &[0, 0]));
+    let mut capture = Capture::new();
+    capture.copy(&source, &mut copy).unwrap();
+    let graph = capture.finish().unwrap();
+    assert!(source.is_captured());
+    expect_error(source.release(), InvalidArgument, &["drop the graph first"]);
+    graph.replay().unwrap();
+    drop(graph);
+
+    // Its new stream knows it, and can capture it.
+    let moved = copy.release().unwrap().acquire(&side).unwrap();
+    let mut last = DeviceBuffer::zeros(&side, 2).unwrap();
+    let mut capture = Capture::new();
+    capture.copy(&moved, &mut last).unwrap();
+    capture.finish().unwrap().replay().unwrap();
+    assert_eq!(last.to_vec().unwrap(), [1, 2]);
+}
+
+#[test]
+fn a_replay_is_refused_while_its_memory_is_lent_and_only_then() {
+    let rig = Rig::new(2);
+    let side = side_of(&rig);
+    let (mut buffers, other) = (ranks_plus_one(&rig), rig.buffer(0, &[0u8]));
+    let graph = summing(&rig.comms, &mut buffers);
+    rig.streams[0].overlap(&side, |o| {
+        o.lend(&other).unwrap();
+        graph.replay().unwrap();
+        rig.streams[0].overlap(&side, |inner| {
+            inner.lend(buffers[0].view().slice(3..)).unwrap();
+            assert_refused(&rig, &["has lent memory"], || graph.replay());
+        });
+        graph.replay().unwrap();
+    });
+    assert_eq!(buffers[1].to_vec().unwrap(), [6; 4]);
+}

@@ -1,0 +1,28 @@
+//! Events are reused, so a loop that records and waits allocates nothing.
+
+use nccl::ReduceOp::Sum;
+use nccl::Stream;
+
+use crate::rig::Rig;
+
+#[test]
+fn a_step_of_events_loans_and_waits_allocates_nothing_once_warm() {
+    let rig = Rig::new();
+    let side = Stream::new(rig.stream.device()).unwrap();
+    let mut buffer = rig.buffer();
+    let mut step = || {
+        rig.stream.overlap(&side, |o| {
+            for bucket in buffer.view_mut().chunks(256) {
+                let op = rig.comm.all_reduce_in_place(o.lend_mut(bucket)?, Sum);
+                op.start()?.wait()?;
+            }
+            rig.stream.wait_for(&side.record()?)
+        })?;
+        rig.stream.synchronize()
+    };
+    (0..3).try_for_each(|_| step()).unwrap();
+    for round in 0..500 {
+        let cost = rig.cost_of(|| step().unwrap());
+        assert_eq!((cost.ops, cost.allocations), (4, 0), "round {round}");
+    }
+}
