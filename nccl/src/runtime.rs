@@ -126,13 +126,8 @@ impl Runtime {
                 nccl: nccl.path().to_owned(),
                 cuda: cuda.path().to_owned(),
             };
-            // SAFETY: the file is loaded already.
-            let module =
-                unsafe { cuda_sys::loader::open(cuda_sys::loader::Component::Cudart, cuda.path()) }
-                    .map_err(unavailable)?;
             // SAFETY: a `Library` holds its library's own functions, and is never unloaded.
-            let libs =
-                unsafe { Libs::new(nccl.api().clone(), |name| module.symbol(name), origin) }?;
+            let libs = unsafe { Libs::new(nccl.api().clone(), |name| cuda.symbol(name), origin) }?;
             let mut count = 0;
             // SAFETY: the out-pointer is valid.
             unsafe { cuda!(libs, cudaGetDeviceCount(&mut count)) }?;
@@ -198,6 +193,7 @@ impl Runtime {
     pub fn unique_id(&self) -> Result<UniqueId> {
         let libs = &self.0.libs;
         libs.epoch.check()?;
+        libs.encryption.freeze();
         let mut raw = ncclUniqueId::default();
         // SAFETY: the out-pointer is valid.
         unsafe { nccl!(libs, ncclGetUniqueId(&mut raw)) }

@@ -1,22 +1,21 @@
 //! What a communicator shares with its streams, its events and the watchdog.
 
 use std::cell::UnsafeCell;
-use std::collections::HashMap;
-use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use nccl_sys::{ncclComm_t, ncclSuccess};
 
 use super::Lane;
-use super::gate::{Gate, Pass};
+use super::gate::Gate;
+use super::kin::Kin;
 use super::recorder::Recorder;
+use super::turn::Issuer;
 use super::watch::Clocks;
 use crate::graph::Dependents;
 use crate::memory::Registrations;
 use crate::native::{Context, Libs, NcclFailure, Ptr, nccl, spawn};
-use crate::op::{Ready, Tally};
-use crate::profile::Attached;
+use crate::op::Ready;
 use crate::sync::Mutex;
 use crate::watchdog::Watchdog;
 use crate::{Config, Device, Error, ErrorKind, Result};
@@ -25,7 +24,7 @@ pub(crate) struct Core {
     pub gate: Gate<Error>,
     /// To be used only in one of the gate's roles.
     pub handle: Ptr<ncclComm_t>,
-    issuer: UnsafeCell<Issuer>,
+    pub(super) issuer: UnsafeCell<Issuer>,
     pub recorder: Recorder,
     pub ready: Ready,
     /// The device's, one pointer closer.
@@ -39,8 +38,10 @@ pub(crate) struct Core {
     pub family: u64,
     /// Also keeps the name alive, to which NCCL holds a pointer.
     pub config: Arc<Config>,
-    /// NCCL answers in-progress. It was asked not to, but `NCCL_COMM_BLOCKING` overrides that.
+    /// NCCL answers in-progress.
     pub nonblocking: AtomicBool,
+    /// `Config::is_nonblocking` when it was made.
+    asked_nonblocking: bool,
     /// The caller inside the gate keeps its own deadline: a split, a shrink or a supervisor.
     pub self_timed: AtomicBool,
     pub needs_approval: AtomicBool,
@@ -52,6 +53,14 @@ pub(crate) struct Core {
     pub(super) blaming: AtomicBool,
     /// Revoking or aborting the handle would write to freed memory, so it leaks.
     pub(super) untouchable: AtomicBool,
+    /// The attempt to stop a failed communicator's kernels has ended.
+    pub(super) stopped: AtomicBool,
+    /// That was by a revoke, and no communicator has been made from it since.
+    pub(super) revoked: AtomicBool,
+    /// Set if it shares resources, or its children may.
+    pub(super) kin: Option<Arc<Kin>>,
+    /// Set if the handle is borrowed. It is emptied where another would be freed.
+    pub(super) keeper: Option<Mutex<Option<Keeper>>>,
     pub(super) lanes: Mutex<Vec<Arc<Lane>>>,
     pub(super) clocks: Mutex<Clocks>,
     pub graphs: Dependents,
@@ -62,16 +71,25 @@ pub(crate) struct Core {
 // the gate allows one at a time.
 unsafe impl Sync for Core {}
 
-/// The state of whoever is inside the gate.
-pub(crate) struct Issuer {
-    /// The lane of the last op, if the next op there needs no special care; else that of no stream.
-    pub shortcut: Arc<Lane>,
-    /// Lanes that were the shortcut before, and can be again while it is open.
-    pub recent: Vec<Arc<Lane>>,
-    pub tally: Tally,
-    pub profilers: Attached,
-    /// How often each split or shrink was asked for; the key is the excluded ranks.
-    pub derivations: HashMap<Vec<i32>, u64>,
+/// What keeps a borrowed handle alive.
+pub(super) type Keeper = Box<dyn Send + Sync>;
+
+/// How a new communicator's handle must be treated.
+pub(super) struct Terms {
+    pub nonblocking: bool,
+    pub kin: Option<Arc<Kin>>,
+    pub keeper: Option<Keeper>,
+}
+
+impl Terms {
+    /// For a handle of this crate's own that shares nothing yet.
+    pub fn new(config: &Config, seen_in_progress: bool) -> Self {
+        Self {
+            nonblocking: seen_in_progress || config.is_nonblocking(),
+            kin: (config.shares_with_splits() || config.shares_with_shrinks()).then(Arc::default),
+            keeper: None,
+        }
+    }
 }
 
 /// Where a new communicator stands among its ranks.
@@ -87,20 +105,13 @@ impl Core {
         device: &Device,
         place: Place,
         config: Arc<Config>,
-        nonblocking: bool,
+        terms: Terms,
     ) -> Self {
         let Place { rank, size, family } = place;
-        let issuer = Issuer {
-            shortcut: Lane::of_no_stream(),
-            recent: Vec::new(),
-            tally: Tally::new(size),
-            profilers: Attached::default(),
-            derivations: HashMap::new(),
-        };
         Self {
             gate: Gate::new(),
             handle: Ptr(handle),
-            issuer: UnsafeCell::new(issuer),
+            issuer: UnsafeCell::new(Issuer::new(size)),
             recorder: Recorder::new(),
             libs: device.context().libs.clone(),
             ready: Ready::new(device.context(), size),
@@ -111,8 +122,13 @@ impl Core {
             rank,
             size,
             family,
+            asked_nonblocking: config.is_nonblocking(),
             config,
-            nonblocking: AtomicBool::new(nonblocking),
+            nonblocking: AtomicBool::new(terms.nonblocking),
+            stopped: AtomicBool::new(false),
+            revoked: AtomicBool::new(false),
+            kin: terms.kin,
+            keeper: terms.keeper.map(|keeper| Mutex::new(Some(keeper))),
             self_timed: AtomicBool::new(false),
             needs_approval: AtomicBool::new(false),
             split_edges: AtomicU64::new(0),
@@ -137,17 +153,14 @@ impl Core {
         self.nonblocking.load(Relaxed)
     }
 
-    #[inline]
-    pub fn try_turn(&self) -> Option<Turn<'_>> {
-        self.gate.try_enter().map(|pass| Turn { core: self, pass })
+    /// The library is non-blocking unasked, so it will be for this communicator's children too.
+    pub(super) fn is_forced_nonblocking(&self) -> bool {
+        self.is_nonblocking() && !self.asked_nonblocking
     }
 
-    /// Waits for the calls of other threads to end. Fails once the communicator has.
-    pub fn turn(&self) -> Result<Turn<'_>> {
-        self.gate
-            .enter()
-            .map(|pass| Turn { core: self, pass })
-            .ok_or_else(|| self.why_shut())
+    /// Others own the handle, so it is never stopped or freed here.
+    pub fn is_borrowed(&self) -> bool {
+        self.keeper.is_some()
     }
 
     pub fn why_shut(&self) -> Error {
@@ -228,47 +241,5 @@ pub(super) unsafe fn state_of(libs: &Libs, comm: ncclComm_t) -> Result<bool> {
     } else {
         // SAFETY: as above.
         Err(unsafe { libs.explain_on(comm, failure) })
-    }
-}
-
-/// The right to issue calls on a communicator.
-pub(crate) struct Turn<'a> {
-    core: &'a Core,
-    pass: Pass<'a, Error>,
-}
-
-impl Turn<'_> {
-    #[inline]
-    pub fn handle(&self) -> ncclComm_t {
-        self.core.handle.0
-    }
-
-    pub fn explain(&self, failure: NcclFailure) -> Error {
-        // SAFETY: a caller's handle is live.
-        unsafe { self.core.libs().explain_on(self.handle(), failure) }
-    }
-
-    /// Like dropping, but returns whether the communicator stayed healthy throughout.
-    #[inline]
-    pub fn leave(self) -> bool {
-        self.pass.leave()
-    }
-}
-
-impl Deref for Turn<'_> {
-    type Target = Issuer;
-
-    #[inline]
-    fn deref(&self) -> &Issuer {
-        // SAFETY: this is the only `Turn`.
-        unsafe { &*self.core.issuer.get() }
-    }
-}
-
-impl DerefMut for Turn<'_> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut Issuer {
-        // SAFETY: this is the only `Turn`, and it is borrowed exclusively.
-        unsafe { &mut *self.core.issuer.get() }
     }
 }

@@ -4,13 +4,12 @@ use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering};
-use std::time::Instant;
 
 use nccl_sys::{NCCL_SHRINK_DEFAULT, ncclInvalidArgument};
 
-use super::newborn::{GLANCE, Newborn, discard, hash, not_all_came};
+use super::core::Terms;
+use super::newborn::{Newborn, discard, hash, not_all_came};
 use super::{Communicator, Core};
-use crate::backoff::poll;
 use crate::native::{Task, nccl};
 use crate::{Config, Device, Error, Result};
 
@@ -37,7 +36,7 @@ pub(super) fn derive(
     let refuse = |error: Error| error.during(&subject);
     config.to_raw(parent.libs().version).map_err(refuse)?;
     // NCCL may deadlock if the parent has ops outstanding.
-    parent.drain().map_err(refuse)?;
+    parent.drain_with_kin().map_err(refuse)?;
 
     let mut shared = config.clone();
     shared.supervisor = parent.config.supervisor.clone().or(shared.supervisor);
@@ -47,19 +46,7 @@ pub(super) fn derive(
         move || derive_child(&core, &device, how, shared),
         |child| child.map_or((), discard),
     )?;
-    let started = Instant::now();
-    loop {
-        if let Some(outcome) = task.wait(GLANCE) {
-            return outcome.map_err(|error| parent.gate.failure().unwrap_or_else(|| refuse(error)));
-        }
-        if started.elapsed() >= config.timeout {
-            // The call still holds the parent, and only stopping the parent can end it.
-            parent.fail(refuse(not_all_came(config)));
-        }
-        if let Some(failure) = parent.gate.failure() {
-            return Err(failure);
-        }
-    }
+    parent.await_task(&task, &subject, config.timeout, || not_all_came(config))
 }
 
 fn derive_child(
@@ -126,41 +113,48 @@ fn derive_child(
     // parent writes to them. NCCL frees them when it refuses the child's config.
     let refused = called.is_err_and(|failure| failure.code == Some(ncclInvalidArgument));
     parent.untouchable.store(refused, Ordering::Release);
-    let outcome = match called {
-        Err(failure) if !failure.is_in_progress() => Err(turn.explain(failure)),
-        // A pending split says success, so the parent is polled whatever the call returned.
-        _ => poll(|| {
-            parent
-                .read_state()
-                .unwrap_or_else(|| Err(parent.why_shut()))
-        }),
-    };
+    let outcome = turn.settle(called);
     parent.split_edges.fetch_add(edge, Ordering::Relaxed);
     parent.self_timed.store(false, Ordering::Relaxed);
     drop(turn);
+    let fail_parent = |error: &Error| {
+        let subject = format!("{} on {}", how.name(), parent.name());
+        parent.fail_and_blame(error.clone().during(subject));
+    };
     if let Err(error) = &outcome {
         // Aborting the child frees those flags too, so the parent goes first. That also joins
         // NCCL's thread, which may still put a half-built child in the slot.
-        parent.fail_and_blame(
-            error
-                .clone()
-                .during(format!("{} on {}", how.name(), parent.name())),
-        );
+        fail_parent(error);
         let _ = parent.free();
+        if parent.is_borrowed() {
+            // Its owner has yet to abort it, so the child must leak.
+            return outcome.map(|()| None);
+        }
     }
     let newborn = Newborn {
         comm: slot.load(Ordering::Acquire),
         device,
     };
     outcome?;
-    newborn.ready(&config)?;
+    let shares = match how {
+        Derivation::Split { .. } => parent.config.shares_with_splits(),
+        Derivation::Shrink { .. } => parent.config.shares_with_shrinks(),
+    };
+    let kin = parent.kin.clone().filter(|_| shares);
+    // The abort of a child that is dropped here also stops a parent that it shares with.
+    let (nonblocking, place) = (newborn.settle(Ok(()), &config))
+        .and_then(|nonblocking| Ok((nonblocking, newborn.place(family)?)))
+        .inspect_err(|error| kin.iter().for_each(|_| fail_parent(error)))?;
     if matches!(how, Derivation::Split { color: None, .. }) {
+        if kin.is_some() {
+            let _turn = parent.turn()?;
+            newborn.dismiss().inspect_err(fail_parent)?;
+        }
         return Ok(None);
     }
-    let place = newborn.place(family)?;
-    newborn
-        .adopt(place, config, parent.is_nonblocking())
-        .map(Some)
+    let mut terms = Terms::new(&config, nonblocking || parent.is_forced_nonblocking());
+    terms.kin = kin.or(terms.kin);
+    newborn.adopt(place, config, terms).map(Some)
 }
 
 impl Derivation {

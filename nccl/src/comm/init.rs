@@ -1,24 +1,45 @@
 //! Making communicators from an id.
 
+use std::collections::HashSet;
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, Ordering};
 use std::time::Instant;
 
-use super::Communicator;
-use super::core::Place;
+use super::core::{Place, Terms};
 use super::newborn::{GLANCE, Newborn, discard, hash, not_all_came};
+use super::{Communicator, grow};
 use crate::memory::open_pool_to_peers;
-use crate::native::{Task, nccl, outlast_new_exit_handlers};
+use crate::native::{Task, nccl, outlast_new_exit_handlers, require};
 use crate::{Config, Device, Error, Result, UniqueId};
 
 /// The most ranks in a communicator.
 pub(crate) const MAX_RANKS: usize = 1 << 20;
 
+/// What the ranks meet by.
+#[derive(Clone)]
+pub(super) enum Meeting {
+    Id(UniqueId),
+    Ids(Arc<[UniqueId]>),
+    /// The other ranks have a communicator, and grow it.
+    Grow(UniqueId),
+}
+
+pub(super) fn init_one(
+    device: &Device,
+    rank: usize,
+    meeting: Meeting,
+    size: usize,
+    config: &Config,
+) -> Result<Communicator> {
+    init(&[(device, rank)], meeting, size, config).map(|mut comms| comms.remove(0))
+}
+
 /// Starts ranks of one communicator, a thread each, and waits for them all.
 pub(super) fn init(
     ranks: &[(&Device, usize)],
-    id: UniqueId,
+    meeting: Meeting,
     size: usize,
     config: &Config,
 ) -> Result<Vec<Communicator>> {
@@ -26,21 +47,20 @@ pub(super) fn init(
     let config = Arc::new(config.clone());
     let subject = |rank| format!("init of rank {rank} of {size}");
     for &(device, rank) in ranks {
-        check_init(device, rank, size, &config).map_err(|error| error.during(subject(rank)))?;
+        check_init(device, rank, &meeting, size, &config)
+            .map_err(|error| error.during(subject(rank)))?;
     }
     let start = |&(device, rank): &(&Device, usize)| {
-        let (device, config, place) = (
-            device.clone(),
-            config.clone(),
-            Place {
-                rank,
-                size,
-                family: hash((id, device.count_init(id))),
-            },
-        );
+        let family = match &meeting {
+            Meeting::Id(id) => hash((id, device.count_init(*id))),
+            Meeting::Ids(ids) => hash((ids, device.count_init(ids[0]))),
+            Meeting::Grow(id) => grow::family(*id),
+        };
+        let place = Place { rank, size, family };
+        let (device, meeting, config) = (device.clone(), meeting.clone(), config.clone());
         Task::start(
             "nccl-init",
-            move || init_rank(device, id, place, config),
+            move || init_rank(device, &meeting, place, config),
             discard,
         )
     };
@@ -79,7 +99,13 @@ pub(super) fn init(
     gathered.map(|()| comms)
 }
 
-fn check_init(device: &Device, rank: usize, size: usize, config: &Config) -> Result<()> {
+fn check_init(
+    device: &Device,
+    rank: usize,
+    meeting: &Meeting,
+    size: usize,
+    config: &Config,
+) -> Result<()> {
     let libs = &device.context().libs;
     libs.epoch.check()?;
     if !(1..=MAX_RANKS).contains(&size) {
@@ -93,45 +119,83 @@ fn check_init(device: &Device, rank: usize, size: usize, config: &Config) -> Res
             size - 1
         )));
     }
+    match meeting {
+        Meeting::Id(_) => {}
+        Meeting::Ids(ids) => {
+            require!(libs, ncclCommInitRankScalable)?;
+            check_ids(ids, size)?;
+        }
+        Meeting::Grow(_) => {
+            require!(libs, ncclCommGrow)?;
+            if rank == 0 {
+                return Err(Error::invalid(
+                    "rank 0 is of the old communicator, so it calls grow, not join",
+                ));
+            }
+        }
+    }
     config.to_raw(libs.version).map(drop)
+}
+
+fn check_ids(ids: &[UniqueId], size: usize) -> Result<()> {
+    if !(1..=size).contains(&ids.len()) {
+        return Err(Error::invalid(format!(
+            "there are {} ids, but there must be from 1 to {size}",
+            ids.len()
+        )));
+    }
+    let mut seen = HashSet::new();
+    match ids.iter().position(|id| !seen.insert(id)) {
+        None => Ok(()),
+        Some(index) => Err(Error::invalid(format!(
+            "id {index} repeats an earlier one, as every id does if NCCL_COMM_ID is set"
+        ))),
+    }
 }
 
 fn init_rank(
     device: Device,
-    id: UniqueId,
+    meeting: &Meeting,
     place: Place,
     config: Arc<Config>,
 ) -> Result<Communicator> {
     let libs = &device.context().libs;
     device.context().adopt_thread()?;
     open_pool_to_peers(&device)?;
+    libs.encryption.freeze();
     let mut raw = config.to_raw(libs.version)?;
-    // NCCL before 2.22 crashes on a failed init unless this starts as null.
-    let mut comm = ptr::null_mut();
-    // SAFETY: the pointers are valid, and `config` outlives the communicator.
+    // NCCL before 2.22 crashes on a failed init unless this starts as null. A non-blocking grow
+    // writes it again until the communicator is ready or aborted.
+    let slot = AtomicPtr::new(ptr::null_mut());
+    let (comm, size, rank) = (slot.as_ptr(), place.size as c_int, place.rank as c_int);
+    // SAFETY: the slot outlasts the newborn, NCCL copies the ids, and `config` outlives the
+    // communicator.
     let called = unsafe {
-        nccl!(
-            libs,
-            ncclCommInitRankConfig(
-                &mut comm,
-                place.size as c_int,
-                id.to_raw(),
-                place.rank as c_int,
-                &mut raw
-            )
-        )
+        match meeting {
+            Meeting::Id(id) => nccl!(
+                libs,
+                ncclCommInitRankConfig(comm, size, id.to_raw(), rank, &mut raw)
+            ),
+            Meeting::Ids(ids) => {
+                let mut ids: Vec<_> = ids.iter().map(|id| id.to_raw()).collect();
+                let (count, ids) = (ids.len() as c_int, ids.as_mut_ptr());
+                nccl!(
+                    libs,
+                    ncclCommInitRankScalable(comm, size, rank, count, ids, &mut raw)
+                )
+            }
+            Meeting::Grow(id) => nccl!(
+                libs,
+                ncclCommGrow(ptr::null_mut(), size, &id.to_raw(), rank, comm, &mut raw)
+            ),
+        }
     };
     let newborn = Newborn {
-        comm,
+        comm: slot.load(Ordering::Acquire),
         device: &device,
     };
-    let nonblocking = newborn.accept(called)?;
+    let nonblocking = newborn.settle(called, &config)?;
     outlast_new_exit_handlers();
-    if nonblocking {
-        // Older versions keep the pending job in the calling thread, where no other can end it.
-        libs.version
-            .require(26, "safe support for NCCL_COMM_BLOCKING=0")?;
-    }
-    newborn.ready(&config)?;
-    newborn.adopt(place, config, nonblocking)
+    let terms = Terms::new(&config, nonblocking);
+    newborn.adopt(place, config, terms)
 }

@@ -1,15 +1,22 @@
 //! A communicator's life: making it, watching it, failing it and freeing it. Its ops are in `op`.
 
+mod adopt;
+mod collective_call;
 mod core;
 mod derive;
 mod flight;
 mod gate;
+mod grow;
 mod init;
+mod kin;
 mod lane;
 mod newborn;
 mod recorder;
+mod salvage;
 mod supervisor;
+mod suspend;
 mod teardown;
+mod turn;
 mod watch;
 
 use std::ffi::{c_int, c_void};
@@ -17,13 +24,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, thread};
 
-pub(crate) use self::core::{Core, Turn};
+pub(crate) use self::core::Core;
 use derive::Derivation;
 pub use flight::{FlightRecord, OpRecord};
 pub(crate) use init::MAX_RANKS;
+use init::Meeting;
 pub(crate) use lane::{Lane, Pending};
 pub(crate) use supervisor::Guarded;
 pub use supervisor::{Observer, Supervisor};
+pub use suspend::MemoryStats;
+pub(crate) use turn::Turn;
 pub(crate) use watch::Span;
 
 use crate::backoff::poll;
@@ -37,7 +47,8 @@ use crate::{Config, Device, Error, ErrorKind, Result, UniqueId};
 ///
 /// Once it has failed, every call fails with the first cause. To go on, drop it,
 /// [`recover`](crate::Stream::recover) its streams, and have all ranks [`init`](Self::init) a new
-/// one with a fresh id.
+/// one with a fresh id. [`shrink_after_failure`](Self::shrink_after_failure) needs no id, where NCCL
+/// allows it.
 ///
 /// Dropping it does what [`close`](Self::close) does, without the report; during a panic it aborts
 /// first. It sends nothing of its own, in init or in drop, so other ranks may be C or Python.
@@ -64,7 +75,27 @@ impl Communicator {
         size: usize,
         config: &Config,
     ) -> Result<Self> {
-        init::init(&[(device, rank)], *id, size, config).map(|mut comms| comms.remove(0))
+        init::init_one(device, rank, Meeting::Id(*id), size, config)
+    }
+
+    /// Like [`init`](Self::init), but the ranks meet at several ids, so that no one process serves
+    /// them all. Every rank passes the same ids in the same order. The ranks are shared out evenly
+    /// among them, so each is best made by a rank of its own share.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](ErrorKind::Unsupported) before NCCL 2.23.
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) unless there are from 1 to `size` ids, all
+    /// different. Others are as for `init`.
+    #[doc(alias = "ncclCommInitRankScalable")]
+    pub fn init_scalable(
+        device: &Device,
+        ids: &[UniqueId],
+        rank: usize,
+        size: usize,
+        config: &Config,
+    ) -> Result<Self> {
+        init::init_one(device, rank, Meeting::Ids(ids.into()), size, config)
     }
 
     /// Makes all ranks in this process: rank `i` is on `devices[i]`. One thread can drive them, if
@@ -85,7 +116,12 @@ impl Communicator {
         })?;
         config.to_raw(first.runtime().nccl_version())?;
         let ranks: Vec<_> = devices.iter().zip(0..).collect();
-        init::init(&ranks, first.runtime().unique_id()?, devices.len(), config)
+        init::init(
+            &ranks,
+            Meeting::Id(first.runtime().unique_id()?),
+            devices.len(),
+            config,
+        )
     }
 
     /// This rank's number, from 0.
@@ -119,8 +155,12 @@ impl Communicator {
     /// or a rank does not come within the timeout of `config`, this communicator fails too.
     #[doc(alias = "ncclCommSplit")]
     pub fn split(&self, color: Option<u32>, key: i32, config: &Config) -> Result<Option<Self>> {
-        let too_large =
-            |_| self.refuse("split", format!("the color must be at most {}", c_int::MAX));
+        let too_large = |_| {
+            self.during(
+                "split",
+                Error::invalid(format!("the color must be at most {}", c_int::MAX)),
+            )
+        };
         let color = color.map(c_int::try_from).transpose().map_err(too_large)?;
         derive::derive(self, Derivation::Split { color, key }, config)
     }
@@ -128,7 +168,8 @@ impl Communicator {
     /// Makes a communicator without the ranks in `exclude`; the others keep their order.
     ///
     /// Only those others call it, each on its own thread and with the same ranks. It first waits
-    /// for the ops queued here, so this communicator must not have failed.
+    /// for the ops queued here, so this communicator must not have failed; for one that has, there is
+    /// [`shrink_after_failure`](Self::shrink_after_failure).
     ///
     /// # Errors
     ///
@@ -137,27 +178,11 @@ impl Communicator {
     /// rank twice or one out of range. Other failures are as for [`split`](Self::split).
     #[doc(alias = "ncclCommShrink")]
     pub fn shrink(&self, exclude: &[usize], config: &Config) -> Result<Self> {
-        require!(self.core.libs(), ncclCommShrink)
-            .map_err(|error| error.during(format!("shrink on {}", self.core.name())))?;
-        let mut sorted = exclude.to_vec();
-        sorted.sort_unstable();
-        let flaw = match (
-            sorted.last(),
-            sorted.windows(2).find(|pair| pair[0] == pair[1]),
-        ) {
-            (None, _) => Some("no rank is excluded".to_owned()),
-            (Some(last), _) if *last >= self.size() => {
-                Some(format!("there is no rank {last} to exclude"))
-            }
-            (_, Some(pair)) => Some(format!("rank {} is excluded twice", pair[0])),
-            _ => sorted
-                .contains(&self.rank())
-                .then(|| "an excluded rank must not call it".to_owned()),
-        };
-        if let Some(flaw) = flaw {
-            return Err(self.refuse("shrink", flaw));
-        }
-        let excluded = sorted.into_iter().map(|rank| rank as c_int).collect();
+        let checked = require!(self.core.libs(), ncclCommShrink).and_then(|()| match exclude {
+            [] => Err(Error::invalid("no rank is excluded")),
+            _ => self.excluded(exclude),
+        });
+        let excluded = checked.map_err(|error| self.during("shrink", error))?;
         let child = derive::derive(self, Derivation::Shrink { excluded }, config)?;
         child.ok_or_else(|| Error::new(ErrorKind::Nccl, "shrink gave no communicator"))
     }
@@ -178,7 +203,7 @@ impl Communicator {
     /// unfinished ops, and all later calls, give [`Aborted`](ErrorKind::Aborted).
     ///
     /// Other ranks are not told. They time out, get an error, or finish the op with garbage.
-    #[doc(alias = "ncclCommAbort", alias = "ncclCommRevoke")]
+    #[doc(alias = "ncclCommAbort")]
     pub fn abort(&self) {
         self.core.abort("the communicator was aborted");
     }
@@ -190,7 +215,7 @@ impl Communicator {
     /// # Errors
     ///
     /// The communicator's failure, if it has one, or else that of the teardown.
-    #[doc(alias = "ncclCommDestroy")]
+    #[doc(alias = "ncclCommDestroy", alias = "ncclCommFinalize")]
     pub fn close(mut self) -> Result<()> {
         self.closed = true;
         self.core.close()
@@ -207,8 +232,24 @@ impl Communicator {
         self.core.handle.0.cast()
     }
 
-    fn refuse(&self, call: &str, flaw: String) -> Error {
-        Error::invalid(flaw).during(format!("{call} on {}", self.core.name()))
+    /// The sorted list for a shrink. NCCL checks little of it.
+    fn excluded(&self, exclude: &[usize]) -> Result<Vec<c_int>> {
+        let mut sorted = exclude.to_vec();
+        sorted.sort_unstable();
+        let flaw = if let Some(last) = sorted.last().filter(|last| **last >= self.size()) {
+            format!("there is no rank {last} to exclude")
+        } else if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
+            format!("rank {} is excluded twice", pair[0])
+        } else if sorted.contains(&self.rank()) {
+            "an excluded rank must not call it".to_owned()
+        } else {
+            return Ok(sorted.into_iter().map(|rank| rank as c_int).collect());
+        };
+        Err(Error::invalid(flaw))
+    }
+
+    fn during(&self, call: &str, error: Error) -> Error {
+        error.during(format!("{call} on {}", self.core.name()))
     }
 }
 

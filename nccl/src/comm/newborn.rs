@@ -1,5 +1,5 @@
-//! What init, split and shrink share. A blocking one cannot be cancelled, so each runs on a thread
-//! that is abandoned at the deadline, and that aborts whatever it still makes.
+//! What all ways to make a communicator share. A blocking one cannot be cancelled, so each runs on a
+//! thread that is abandoned at the deadline, and that aborts whatever it still makes.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ptr;
@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use nccl_sys::ncclComm_t;
 
-use super::core::{Place, state_of};
+use super::core::{Place, Terms, state_of};
 use super::{Communicator, Core, Observer};
 use crate::backoff::poll_for;
 use crate::native::{NcclFailure, nccl};
@@ -27,7 +27,7 @@ pub(super) struct Newborn<'a> {
 
 impl Newborn<'_> {
     /// Returns whether the call that made the handle is still in progress.
-    pub fn accept(&self, called: Result<(), NcclFailure>) -> Result<bool> {
+    fn accept(&self, called: Result<(), NcclFailure>) -> Result<bool> {
         match called {
             Ok(()) => Ok(false),
             Err(failure) if failure.is_in_progress() => Ok(true),
@@ -38,7 +38,9 @@ impl Newborn<'_> {
         }
     }
 
-    pub fn ready(&self, config: &Config) -> Result<()> {
+    /// Waits until the handle is ready. Returns whether NCCL was seen to be non-blocking.
+    pub fn settle(&self, called: Result<(), NcclFailure>, config: &Config) -> Result<bool> {
+        let mut nonblocking = self.accept(called)?;
         if self.comm.is_null() {
             return Err(Error::new(
                 ErrorKind::Nccl,
@@ -46,13 +48,20 @@ impl Newborn<'_> {
             ));
         }
         let libs = &self.device.context().libs;
+        if nonblocking {
+            // Older versions keep the pending job in the calling thread, where no other can end it.
+            libs.version
+                .require(26, "safe support for NCCL_COMM_BLOCKING=0")?;
+        }
         let ready = poll_for(config.timeout, || {
             libs.epoch.check()?;
             // SAFETY: the handle is live and this thread's alone.
-            unsafe { state_of(libs, self.comm) }
+            let ready = unsafe { state_of(libs, self.comm) }?;
+            nonblocking |= !ready;
+            Ok(ready)
         })?;
         if ready {
-            Ok(())
+            Ok(nonblocking)
         } else {
             Err(not_all_came(config))
         }
@@ -79,19 +88,34 @@ impl Newborn<'_> {
         })
     }
 
+    /// Destroys a ready handle that nobody wants. An abort would also stop those that it shares
+    /// resources with.
+    pub fn dismiss(mut self) -> Result<()> {
+        let (libs, comm) = (
+            &self.device.context().libs,
+            std::mem::replace(&mut self.comm, ptr::null_mut()),
+        );
+        // SAFETY: the handle is live and ready, and nothing else knows it.
+        unsafe { nccl!(libs, ncclCommDestroy(comm)) }.map_err(|failure| libs.explain(failure))
+    }
+
     pub fn adopt(
         mut self,
         place: Place,
         config: Arc<Config>,
-        nonblocking: bool,
+        terms: Terms,
     ) -> Result<Communicator> {
         let handle = std::mem::replace(&mut self.comm, ptr::null_mut());
-        let core = Arc::new(Core::new(handle, self.device, place, config, nonblocking));
+        let core = Arc::new(Core::new(handle, self.device, place, config, terms));
         let comm = Communicator {
             core,
             device: self.device.clone(),
             closed: false,
         };
+        if let Some(kin) = &comm.core.kin {
+            kin.admit(&comm.core)
+                .inspect_err(|failure| comm.core.fail(failure.clone()))?;
+        }
         self.device.runtime().0.watchdog.watch(&comm.core)?;
         if let Some(supervisor) = &comm.core.config.supervisor {
             let approves = supervisor.ask(|supervisor| {

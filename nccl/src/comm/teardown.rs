@@ -2,7 +2,7 @@
 //! thread of its own, which is left behind at a deadline.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
 use nccl_sys::NCCL_REVOKE_DEFAULT;
@@ -24,13 +24,54 @@ impl Core {
         if !self.libs().epoch.is_current() {
             return;
         }
-        if !self.gate.fail(cause.fatal(true)) {
-            return;
+        if self.kin.is_some() {
+            self.fail_kin(cause);
+        } else if self.gate.fail(cause.fatal(true)) {
+            self.clone().start_stopping();
         }
-        let core = self.clone();
-        if let Err(error) = spawn("nccl-stop", move || core.stop()) {
+    }
+
+    fn fail_kin(&self, cause: Error) {
+        if let Some(kin) = &self.kin {
+            let failed = kin.fail(self, cause.fatal(true));
+            failed.into_iter().for_each(Self::start_stopping);
+        }
+    }
+
+    fn start_stopping(self: Arc<Self>) {
+        let stop = move || {
+            self.stop();
+            self.stopped.store(true, Release);
+        };
+        if let Err(error) = spawn("nccl-stop", stop) {
             tracing::error!(%error, "the kernels of a failed communicator run on until it is dropped");
         }
+    }
+
+    /// Marks a healthy, idle communicator failed, and leaves it to the caller to stop its kernels.
+    /// Returns whether it was one.
+    pub(super) fn fail_without_stopping(&self, why: &str) -> bool {
+        let mut pass = None;
+        let _ = poll_for(CALL_GRACE, || {
+            pass = self.gate.try_enter();
+            Ok(pass.is_some() || self.gate.is_shut())
+        });
+        let cause = Error::new(ErrorKind::Aborted, why).during(self.suspects());
+        let failed = pass.is_some() && self.gate.fail(cause);
+        if failed {
+            self.forget_spans();
+        }
+        failed
+    }
+
+    /// Waits until the kernels of this failed communicator have stopped.
+    pub(super) fn await_stop(&self) -> Result<()> {
+        let limit = self.config.timeout.max(self.grace());
+        if poll_for(limit, || Ok(self.stopped.load(Acquire)))? {
+            return Ok(());
+        }
+        let message = format!("NCCL had not stopped the communicator's kernels after {limit:?}");
+        Err(Error::new(ErrorKind::Timeout, message))
     }
 
     pub(super) fn abort(self: &Arc<Self>, why: &str) {
@@ -51,7 +92,7 @@ impl Core {
         self.forget_spans();
         let grace = CALL_GRACE.saturating_sub(self.calling_for());
         let beside_a_call = !matches!(poll_for(grace, || Ok(!self.gate.is_held())), Ok(true));
-        if self.untouchable.load(Acquire) {
+        if self.untouchable.load(Acquire) || self.is_borrowed() {
             return;
         }
         if self.context().adopt_thread().is_err() && !self.libs().epoch.is_current() {
@@ -59,17 +100,22 @@ impl Core {
         }
         // Revoking while a call is in progress leaves NCCL with a dangling job. But then no call
         // is stuck on the host either, so abort gets its turn at once.
-        // SAFETY: a stopper's handle is live, and revoke may run beside a blocking call.
-        let revoke = || unsafe {
-            nccl!(
-                self.libs(),
-                ncclCommRevoke(self.handle.0, NCCL_REVOKE_DEFAULT)
-            )
+        let revoke = || {
+            let _alone = self.kin.as_ref().map(|kin| kin.stop_alone());
+            // SAFETY: a stopper's handle is live, and revoke may run beside a blocking call.
+            unsafe {
+                nccl!(
+                    self.libs(),
+                    ncclCommRevoke(self.handle.0, NCCL_REVOKE_DEFAULT)
+                )
+            }
         };
         let revoked = !self.is_nonblocking() && !matches!(self.gate.stop(revoke), Some(Err(_)));
         // A revoke lowers NCCL's flag again, so it misses a kernel that the call launches later.
         if !revoked || beside_a_call {
             let _ = self.free();
+        } else {
+            self.revoked.store(true, Release);
         }
     }
 
@@ -81,25 +127,36 @@ impl Core {
             if self.untouchable.load(Acquire) {
                 return Err(self.why_shut());
             }
-            // SAFETY: a freer has the live handle to itself, and nothing uses it afterwards.
-            unsafe {
-                self.end_dependents();
-                // Destroying in any state but success frees nothing and leaves a group open.
-                let state = self.gate.failure().is_none().then(|| state_of(libs, comm));
-                let freed = match state {
-                    Some(Ok(true)) => nccl!(libs, ncclCommDestroy(comm)),
-                    Some(Err(ref error)) => {
-                        self.gate
-                            .fail(error.clone().fatal(true).during(self.suspects()));
-                        nccl!(libs, ncclCommAbort(comm))
-                    }
-                    _ => nccl!(libs, ncclCommAbort(comm)),
-                };
-                freed.map_err(|failure| {
-                    libs.explain(failure)
-                        .during(format!("closing {}", self.name()))
-                })
+            let _kin = self.kin.as_ref().map(|kin| kin.enter(|| Ok(())));
+            // SAFETY: a freer has the live handle to itself.
+            unsafe { self.end_dependents() };
+            if let Some(keeper) = &self.keeper {
+                lock(keeper).take();
+                return Ok(());
             }
+            // SAFETY: as above.
+            let state = self
+                .gate
+                .failure()
+                .is_none()
+                .then(|| unsafe { state_of(libs, comm) });
+            // Destroying in any state but success frees nothing and leaves a group open.
+            let freed = if matches!(state, Some(Ok(true))) {
+                // SAFETY: as above, and nothing uses the handle afterwards.
+                unsafe { nccl!(libs, ncclCommDestroy(comm)) }
+            } else {
+                if let Some(Err(error)) = state {
+                    self.gate.fail(error.fatal(true).during(self.suspects()));
+                }
+                self.fail_kin(self.why_shut());
+                let _alone = self.kin.as_ref().map(|kin| kin.stop_alone());
+                // SAFETY: as for the destroy.
+                unsafe { nccl!(libs, ncclCommAbort(comm)) }
+            };
+            freed.map_err(|failure| {
+                libs.explain(failure)
+                    .during(format!("closing {}", self.name()))
+            })
         };
         self.gate.free(free).unwrap_or(Ok(()))
     }
@@ -111,7 +168,7 @@ impl Core {
             std::mem::forget(self.clone());
             return Err(error);
         }
-        let drained = self.drain();
+        let drained = self.drain_with_kin();
         if let Some(supervisor) = &self.config.supervisor {
             let _ = supervisor.ask(|supervisor| {
                 supervisor.detach(&Observer::new(self));

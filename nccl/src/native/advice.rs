@@ -1,7 +1,7 @@
 //! What to change, for the failures that people meet most.
 
 /// Phrases of NCCL's and CUDA's messages in lower case, and the advice for them.
-const KNOWN: [(&[&str], &str); 4] = [
+const KNOWN: [(&[&str], &str); 5] = [
     (
         &["shared memory segment", "shared memory file", "/dev/shm"],
         "give /dev/shm more room (with Docker, --shm-size=1g or --ipc=host), or set NCCL_SHM_DISABLE=1",
@@ -21,6 +21,10 @@ const KNOWN: [(&[&str], &str); 4] = [
     (
         &["driver version is insufficient"],
         "install or upgrade the NVIDIA driver, or use NCCL and CUDA libraries built for the CUDA version that nvidia-smi shows",
+    ),
+    (
+        &["without tls support"],
+        "use a build of NCCL that has TLS, or do not call Runtime::encrypt_sockets",
     ),
 ];
 

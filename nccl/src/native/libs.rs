@@ -9,6 +9,7 @@ use super::advice::advised;
 use super::process::Epoch;
 use super::releases::first_release_with;
 use super::{cuda, nccl};
+use crate::settings::{self, Encryption};
 use crate::{Error, ErrorKind, Result, Version};
 
 /// One NCCL and one cudart, of versions that this crate supports.
@@ -17,6 +18,7 @@ pub(crate) struct Libs {
     pub cuda: cuda_sys::Api,
     pub device_properties: Option<DeviceProperties>,
     pub kernels: crate::kernel::Table,
+    pub encryption: Encryption,
     pub version: Version,
     pub cuda_version: c_int,
     pub epoch: Epoch,
@@ -74,6 +76,7 @@ impl Libs {
             nccl,
             cuda,
             device_properties,
+            encryption: Encryption::default(),
             kernels: Default::default(),
             version,
             cuda_version: 0,
@@ -82,6 +85,7 @@ impl Libs {
         };
         let unavailable = |message| Err(Error::new(ErrorKind::Unavailable, message));
 
+        settings::note_start();
         let (mut code, mut cuda_version) = (0, 0);
         // SAFETY: the out-pointer is valid.
         unsafe { nccl!(libs, ncclGetVersion(&mut code)) }
@@ -117,6 +121,7 @@ impl Libs {
                 libs.cuda_release()
             ));
         }
+        settings::check_inherited(libs.version)?;
         Ok(libs)
     }
 

@@ -30,8 +30,7 @@ impl Call<'_> {
         if kind.is_one_sided() || kind == OpKind::AllToAllUneven {
             return Err(Error::invalid("NCCL has no config for this kind of op"));
         }
-        version.require(31, "a config per collective")?;
-        config.to_raw().map(Some)
+        config.to_raw(version).map(Some)
     }
 
     pub(super) fn check_stream(&self, first: &Call<'_>) -> Result<()> {

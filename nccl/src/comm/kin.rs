@@ -1,0 +1,113 @@
+//! Communicators that share resources. NCCL gives them one abort flag and counts them as one, so
+//! they fail together, and one thread at a time may call any of them.
+
+use std::sync::{Arc, Weak};
+use std::thread::{self, ThreadId};
+
+use super::Core;
+use crate::backoff::poll;
+use crate::sync::{Mutex, MutexGuard, lock};
+use crate::{Error, Result};
+
+#[derive(Default)]
+pub(super) struct Kin {
+    members: Mutex<Members>,
+    /// The thread that is calling, and how many members' turns it holds for its group.
+    caller: Mutex<Option<(ThreadId, usize)>>,
+    stopping: Mutex<()>,
+}
+
+#[derive(Default)]
+struct Members {
+    cores: Vec<Weak<Core>>,
+    /// What every member but the one that failed first fails with.
+    failure: Option<Error>,
+}
+
+/// The right to call NCCL on any member.
+pub(super) struct KinPass<'a>(&'a Kin);
+
+impl Kin {
+    /// Fails if the others already have.
+    pub fn admit(&self, core: &Arc<Core>) -> Result<()> {
+        let mut members = lock(&self.members);
+        members.cores.retain(|core| core.strong_count() > 0);
+        members.cores.push(Arc::downgrade(core));
+        members.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Those whose handle is not freed.
+    pub fn members(&self) -> Vec<Arc<Core>> {
+        lock(&self.members).live().collect()
+    }
+
+    /// Marks every member failed, and returns those that had not been. None may be stopped before
+    /// this returns: that ends the others' kernels too, which would look like success.
+    pub fn fail(&self, first: &Core, cause: Error) -> Vec<Arc<Core>> {
+        let mut members = lock(&self.members);
+        let echo = || {
+            cause
+                .clone()
+                .during("a communicator that shares its resources has failed")
+        };
+        let echo = members.failure.get_or_insert_with(echo).clone();
+        let mark = |core: &Arc<Core>| {
+            let is_first = std::ptr::eq(&**core, first);
+            core.gate
+                .fail(if is_first { &cause } else { &echo }.clone())
+        };
+        members.live().filter(mark).collect()
+    }
+
+    /// Waits until no other thread calls a member, or `check` fails.
+    pub fn enter(&self, check: impl Fn() -> Result<()>) -> Result<KinPass<'_>> {
+        let own = thread::current().id();
+        poll(|| {
+            check()?;
+            let mut caller = lock(&self.caller);
+            let (thread, turns) = caller.get_or_insert((own, 0));
+            *turns += usize::from(*thread == own);
+            Ok(*thread == own)
+        })?;
+        Ok(KinPass(self))
+    }
+
+    /// Keeps the members' revokes and aborts apart.
+    pub fn stop_alone(&self) -> MutexGuard<'_, ()> {
+        lock(&self.stopping)
+    }
+}
+
+impl Members {
+    fn live(&self) -> impl Iterator<Item = Arc<Core>> {
+        let cores = self.cores.iter().filter_map(Weak::upgrade);
+        cores.filter(|core| !core.gate.is_freed())
+    }
+}
+
+impl Drop for KinPass<'_> {
+    fn drop(&mut self) {
+        let mut caller = lock(&self.0.caller);
+        *caller = caller.and_then(|(thread, turns)| (turns > 1).then(|| (thread, turns - 1)));
+    }
+}
+
+impl Core {
+    /// [`drain`](Self::drain)s this communicator and those that it shares resources with, as NCCL
+    /// waits for all their kernels at once.
+    pub(super) fn drain_with_kin(self: &Arc<Self>) -> Result<()> {
+        self.drain()?;
+        let members = self.kin.iter().flat_map(|kin| kin.members());
+        let mut others = members.filter(|other| !Arc::ptr_eq(other, self));
+        others.try_for_each(|other| other.drain())
+    }
+
+    pub(super) fn expect_no_kin(&self) -> Result<()> {
+        match &self.kin {
+            Some(kin) if kin.members().len() > 1 => Err(Error::invalid(
+                "the communicator shares its resources with another, which must be closed first",
+            )),
+            _ => Ok(()),
+        }
+    }
+}

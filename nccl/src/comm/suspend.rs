@@ -1,0 +1,144 @@
+//! NCCL's own device memory: how much it is, and giving it up for a while.
+
+use nccl_sys::{NCCL_SUSPEND_MEM, ncclCommMemStat_t, ncclInvalidUsage};
+use nccl_sys::{
+    ncclStatGpuMemPersist, ncclStatGpuMemSuspend, ncclStatGpuMemSuspended, ncclStatGpuMemTotal,
+};
+
+use super::{Communicator, Lane, Turn};
+use crate::native::{nccl, require};
+use crate::{Error, ErrorKind, Result};
+
+/// The device memory that NCCL holds for a communicator; see [`Communicator::memory_stats`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias = "ncclCommMemStat_t")]
+pub struct MemoryStats {
+    total: u64,
+    suspendable: u64,
+    persistent: u64,
+    suspended: bool,
+}
+
+impl MemoryStats {
+    /// All bytes, those that are suspended included.
+    pub fn total(self) -> u64 {
+        self.total
+    }
+
+    /// The bytes that [`Communicator::suspend`] gives up.
+    pub fn suspendable(self) -> u64 {
+        self.suspendable
+    }
+
+    /// The bytes that it keeps.
+    pub fn persistent(self) -> u64 {
+        self.persistent
+    }
+
+    /// Whether the communicator is suspended.
+    pub fn is_suspended(self) -> bool {
+        self.suspended
+    }
+}
+
+impl Communicator {
+    /// Gives most of NCCL's device memory back until [`resume`](Self::resume). Meanwhile ops, graph
+    /// replays, splits and grows are refused with [`InvalidArgument`](ErrorKind::InvalidArgument).
+    ///
+    /// All ranks must call it, each on its own thread. It first waits for the ops queued here, and
+    /// NCCL then waits for all other work on the device. Resume it before closing it, as NCCL may
+    /// otherwise leak the rest of its memory.
+    ///
+    /// # Errors
+    ///
+    /// As for [`memory_stats`](Self::memory_stats). `InvalidArgument` if the communicator is suspended
+    /// already, or shares its resources. If NCCL fails, or a rank does not come within the timeout,
+    /// the communicator fails.
+    #[doc(alias = "ncclCommSuspend")]
+    pub fn suspend(&self) -> Result<()> {
+        let core = &self.core;
+        let ready = || {
+            core.libs().epoch.check()?;
+            require!(core.libs(), ncclCommSuspend)?;
+            core.expect_no_kin()?;
+            core.drain()
+        };
+        ready().map_err(|error| self.during("suspend", error))?;
+        core.call_with_peers("suspend", |core, turn| {
+            if statistic(turn, ncclStatGpuMemSuspended)? != 0 {
+                return Err(Error::invalid("the communicator is suspended already"));
+            }
+            (turn.suspended, turn.shortcut) = (true, Lane::of_no_stream());
+            // SAFETY: the turn keeps the handle live, and no op is let in until it is resumed.
+            let called = unsafe {
+                nccl!(
+                    core.libs(),
+                    ncclCommSuspend(turn.handle(), NCCL_SUSPEND_MEM as _)
+                )
+            };
+            turn.settle(called).map_err(|error| error.fatal(true))
+        })
+    }
+
+    /// Takes back the memory that [`suspend`](Self::suspend) gave up. All ranks must call it, each on
+    /// its own thread.
+    ///
+    /// # Errors
+    ///
+    /// As for `suspend`, but `InvalidArgument` if the communicator is not suspended. If the device
+    /// lacks the memory, the communicator fails.
+    #[doc(alias = "ncclCommResume")]
+    pub fn resume(&self) -> Result<()> {
+        require!(self.core.libs(), ncclCommResume).map_err(|error| self.during("resume", error))?;
+        self.core.call_with_peers("resume", |core, turn| {
+            if statistic(turn, ncclStatGpuMemSuspended)? == 0 {
+                return Err(Error::invalid("the communicator is not suspended"));
+            }
+            // SAFETY: the turn keeps the handle live.
+            let called = unsafe { nccl!(core.libs(), ncclCommResume(turn.handle())) };
+            turn.settle(called).map_err(|error| error.fatal(true))?;
+            turn.suspended = false;
+            Ok(())
+        })
+    }
+
+    /// How much device memory NCCL holds for this rank. It grows as connections are made.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](ErrorKind::Unsupported) before NCCL 2.29.7, or if `NCCL_DISABLE_MEM_MANAGER`
+    /// is set; or the communicator's failure.
+    #[doc(alias = "ncclCommMemStats")]
+    pub fn memory_stats(&self) -> Result<MemoryStats> {
+        let read = || {
+            self.core.libs().epoch.check()?;
+            let turn = self.core.turn_even_if_suspended()?;
+            Ok(MemoryStats {
+                total: statistic(&turn, ncclStatGpuMemTotal)?,
+                suspendable: statistic(&turn, ncclStatGpuMemSuspend)?,
+                persistent: statistic(&turn, ncclStatGpuMemPersist)?,
+                suspended: statistic(&turn, ncclStatGpuMemSuspended)? != 0,
+            })
+        };
+        read().map_err(|error| self.during("memory_stats", error))
+    }
+}
+
+/// Unlike suspend and resume, this does no harm when NCCL refuses it.
+pub(super) fn statistic(turn: &Turn<'_>, which: ncclCommMemStat_t) -> Result<u64> {
+    let mut value = 0;
+    // SAFETY: the turn keeps the handle live, and the out-pointer is valid.
+    match unsafe {
+        nccl!(
+            turn.core().libs(),
+            ncclCommMemStats(turn.handle(), which, &mut value)
+        )
+    } {
+        Ok(()) => Ok(value),
+        Err(failure) if failure.code == Some(ncclInvalidUsage) => Err(Error::new(
+            ErrorKind::Unsupported,
+            "NCCL does not track its memory; unset NCCL_DISABLE_MEM_MANAGER",
+        )),
+        Err(failure) => Err(turn.explain(failure)),
+    }
+}

@@ -1,0 +1,158 @@
+//! The right to issue calls on a communicator, and the state that comes with it.
+
+use std::collections::HashMap;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use nccl_sys::ncclComm_t;
+
+use super::gate::Pass;
+use super::kin::KinPass;
+use super::{Core, Lane};
+use crate::native::NcclFailure;
+use crate::op::Tally;
+use crate::profile::Attached;
+use crate::{Error, Result, UniqueId};
+
+/// The state of whoever is inside the gate.
+pub(crate) struct Issuer {
+    /// The lane of the last op, if the next op there needs no special care; else that of no stream.
+    pub shortcut: Arc<Lane>,
+    /// Lanes that were the shortcut before, and can be again while it is open.
+    pub recent: Vec<Arc<Lane>>,
+    pub tally: Tally,
+    pub profilers: Attached,
+    /// How often each split or shrink was asked for; the key is the excluded ranks.
+    pub(super) derivations: HashMap<Vec<i32>, u64>,
+    pub(super) suspended: bool,
+    /// The id that this rank made for the next grow, and the `split_edges` of that moment.
+    pub(super) invitation: Option<(UniqueId, u64)>,
+}
+
+impl Issuer {
+    pub(super) fn new(size: usize) -> Self {
+        Self {
+            shortcut: Lane::of_no_stream(),
+            recent: Vec::new(),
+            tally: Tally::new(size),
+            profilers: Attached::default(),
+            derivations: HashMap::new(),
+            suspended: false,
+            invitation: None,
+        }
+    }
+
+    pub fn expect_active(&self) -> Result<()> {
+        match self.suspended {
+            true => Err(Error::invalid(
+                "the communicator is suspended; resume it first",
+            )),
+            false => Ok(()),
+        }
+    }
+}
+
+/// The right to issue calls on a communicator.
+pub(crate) struct Turn<'a> {
+    core: &'a Core,
+    /// Comes before `pass`, so that it is dropped inside the gate.
+    shared: Option<Shared<'a>>,
+    pass: Pass<'a, Error>,
+}
+
+/// The part of a turn that excludes the communicators with the same resources.
+struct Shared<'a> {
+    core: &'a Core,
+    _pass: KinPass<'a>,
+}
+
+impl Core {
+    /// For the shortcut alone, and only while it is open: it never is on a communicator that is
+    /// suspended or shares its resources.
+    #[inline]
+    pub fn try_turn(&self) -> Option<Turn<'_>> {
+        self.gate.try_enter().map(|pass| Turn {
+            core: self,
+            shared: None,
+            pass,
+        })
+    }
+
+    /// Waits for the calls of other threads to end. Fails once the communicator has, and, with an
+    /// error that is not fatal, while it is suspended.
+    pub fn turn(&self) -> Result<Turn<'_>> {
+        let turn = self.turn_even_if_suspended()?;
+        turn.expect_active().map(|()| turn)
+    }
+
+    pub fn turn_even_if_suspended(&self) -> Result<Turn<'_>> {
+        let pass = self.gate.enter().ok_or_else(|| self.why_shut())?;
+        let is_open = || match self.gate.is_shut() {
+            true => Err(self.why_shut()),
+            false => Ok(()),
+        };
+        let shared = match &self.kin {
+            None => None,
+            Some(kin) => Some(Shared {
+                core: self,
+                _pass: kin.enter(is_open)?,
+            }),
+        };
+        Ok(Turn {
+            core: self,
+            shared,
+            pass,
+        })
+    }
+}
+
+impl<'a> Turn<'a> {
+    pub(super) fn core(&self) -> &'a Core {
+        self.core
+    }
+
+    #[inline]
+    pub fn handle(&self) -> ncclComm_t {
+        self.core.handle.0
+    }
+
+    pub fn explain(&self, failure: NcclFailure) -> Error {
+        // SAFETY: a caller's handle is live.
+        unsafe { self.core.libs().explain_on(self.handle(), failure) }
+    }
+
+    /// Like dropping, but returns whether the communicator stayed healthy throughout.
+    #[inline]
+    pub fn leave(self) -> bool {
+        drop(self.shared);
+        self.pass.leave()
+    }
+}
+
+impl Drop for Shared<'_> {
+    fn drop(&mut self) {
+        // SAFETY: this is part of the only `Turn`, which is no longer borrowed but still has its pass.
+        let issuer = unsafe { &mut *self.core.issuer.get() };
+        if issuer.shortcut.stream_id != 0 {
+            issuer.shortcut = Lane::of_no_stream();
+        }
+    }
+}
+
+impl Deref for Turn<'_> {
+    type Target = Issuer;
+
+    #[inline]
+    fn deref(&self) -> &Issuer {
+        // SAFETY: this is the only `Turn`.
+        unsafe { &*self.core.issuer.get() }
+    }
+}
+
+impl DerefMut for Turn<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Issuer {
+        // SAFETY: this is the only `Turn`, and it is borrowed exclusively.
+        unsafe { &mut *self.core.issuer.get() }
+    }
+}

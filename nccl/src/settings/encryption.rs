@@ -1,0 +1,85 @@
+//! The key for NCCL's sockets.
+
+use std::ffi::{CStr, CString, c_int};
+
+use nccl_sys::{
+    NCCL_ENCRYPTION_CONFIG_INITIALIZER, NCCL_ENCRYPTION_MODE_PSK, ncclEncryptionConfig_t,
+};
+
+use crate::native::{nccl, require};
+use crate::sync::{Mutex, lock};
+use crate::{Error, Result, Runtime};
+
+/// The fewest bytes that NCCL takes.
+const MIN_KEY: usize = 32;
+
+#[derive(Default)]
+pub(crate) struct Encryption(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    key: Option<&'static CStr>,
+    /// NCCL may have opened a socket.
+    frozen: bool,
+}
+
+impl Encryption {
+    /// To be called before any call that opens a socket.
+    pub fn freeze(&self) {
+        lock(&self.0).frozen = true;
+    }
+}
+
+impl Runtime {
+    /// Has NCCL encrypt its TCP sockets with TLS, under a key that all ranks share. It holds for the
+    /// whole process. NVLink, shared memory and InfiniBand are not encrypted.
+    ///
+    /// Call it before the first id or communicator; the same key may be given again later. NVIDIA's
+    /// wheel of 2.32.7 is built without TLS: it takes the key, and then fails to connect.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) before NCCL 2.32.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the key has fewer than 32 bytes or a
+    /// NUL, or comes too late. No message shows the key.
+    #[doc(alias = "ncclSetEncryption")]
+    pub fn encrypt_sockets(&self, key: &str) -> Result<()> {
+        let libs = &self.0.libs;
+        libs.epoch.check()?;
+        require!(libs, ncclSetEncryption)?;
+        if key.len() < MIN_KEY {
+            return Err(Error::invalid(format!(
+                "the key has {} bytes, but NCCL needs at least {MIN_KEY}",
+                key.len()
+            )));
+        }
+        let key = CString::new(key).map_err(|_| Error::invalid("the key holds a NUL character"))?;
+        let mut state = lock(&libs.encryption.0);
+        if state.key == Some(&key) {
+            return Ok(());
+        }
+        if state.frozen {
+            return Err(Error::invalid(
+                "it is too late to set a key, as NCCL has opened sockets; set it before the first id or communicator",
+            ));
+        }
+        // The emulator keeps a key for each machine, and picks it by the current device.
+        let device = self.device(0)?;
+        let _entered = self
+            .is_emulated()
+            .then(|| device.context().enter())
+            .transpose()?;
+        // NCCL does not promise to copy the key.
+        let key: &'static CStr = Box::leak(key.into_boxed_c_str());
+        let config = ncclEncryptionConfig_t {
+            mode: NCCL_ENCRYPTION_MODE_PSK.0 as c_int,
+            psk: key.as_ptr(),
+            ..NCCL_ENCRYPTION_CONFIG_INITIALIZER
+        };
+        // SAFETY: the config is valid, and the key stays so.
+        unsafe { nccl!(libs, ncclSetEncryption(&config)) }
+            .map_err(|failure| libs.explain(failure))?;
+        state.key = Some(key);
+        Ok(())
+    }
+}
