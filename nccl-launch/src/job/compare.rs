@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use nccl::{Error, Observer, OpRecord, Result};
 
-use super::explain::difference;
+use super::explain::{difference, misfit};
 use super::progress::{Lane, Note};
 use super::round::{Channel, Patience};
 use super::session::Session;
@@ -19,7 +19,8 @@ impl Session {
     pub fn compare(&self, ops: &[(Observer, OpRecord)]) -> Result<()> {
         let among_ranks = ops
             .iter()
-            .filter(|(comm, op)| comm.size() > 1 && op.peer() != Some(comm.rank()));
+            .filter(|(comm, op)| comm.size() > 1 && op.peer() != Some(comm.rank()))
+            .filter(|(_, op)| !op.kind().is_one_sided());
         let look_up = |(observer, op): &(Observer, OpRecord)| {
             let comm = self
                 .comm(observer.key())
@@ -83,7 +84,8 @@ fn open(comm: &Watched, lane: Lane) -> Channel {
 
 fn judge(ops: Vec<(usize, Note)>) -> Result<()> {
     let ops: Vec<_> = ops.iter().map(|(rank, op)| (*rank, op)).collect();
-    difference(&ops, ranks::name).map_or(Ok(()), |how| {
+    let flaw = difference(&ops, ranks::name).or_else(|| misfit(&ops));
+    flaw.map_or(Ok(()), |how| {
         Err(invalid(format!("the ranks disagree: {how}")))
     })
 }

@@ -68,6 +68,13 @@ pub(super) fn difference(
     })))
 }
 
+/// Says so if the counts of an uneven op do not fit together. `ops` must be that op on every rank.
+pub(super) fn misfit(ops: &[(usize, &Note)]) -> Option<String> {
+    let add = |sum: u32, (_, op): &(usize, &Note)| Some(sum.wrapping_add(op.checksum?));
+    let sum = ops.iter().try_fold(0, add)?;
+    (sum != 0).then(|| format!("the counts of {} do not fit together", ops[0].1))
+}
+
 struct View<'a>(&'a [Option<Progress>]);
 
 impl View<'_> {
@@ -107,9 +114,10 @@ impl View<'_> {
 
     /// The first collective on which the ranks disagree.
     fn mismatch(&self) -> Option<String> {
-        self.collectives()
-            .values()
-            .find_map(|ops| difference(ops, |who| self.name(who)))
+        self.collectives().values().find_map(|ops| {
+            let on_all = ops.len() == self.0.len();
+            difference(ops, |who| self.name(who)).or_else(|| misfit(ops).filter(|_| on_all))
+        })
     }
 
     /// The first collective that some ranks wait in and others have not issued.

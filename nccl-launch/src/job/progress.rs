@@ -46,6 +46,8 @@ pub(super) struct Note {
     pub number: u64,
     pub kind: Text,
     pub count: usize,
+    /// See [`OpRecord::checksum`].
+    pub checksum: Option<u32>,
     pub data_type: Text,
     pub operator: Option<Text>,
     pub root: Option<usize>,
@@ -59,7 +61,13 @@ impl From<&OpRecord> for Note {
             lane: Lane::of(op),
             number: op.number(),
             kind: Text::of(op.kind()),
-            count: op.count(),
+            // Each rank of an uneven all-to-all has a total of its own.
+            count: if op.kind() == OpKind::AllToAllUneven {
+                0
+            } else {
+                op.count()
+            },
+            checksum: op.checksum(),
             data_type: Text::of(op.data_type()),
             operator: op.reduction().map(Text::of),
             root: op.root(),
@@ -100,7 +108,10 @@ pub(super) struct Progress {
 
 impl Progress {
     pub fn of(record: &FlightRecord) -> Self {
-        let all = record.ops();
+        // A one-sided op matches nothing on another rank.
+        let all: Vec<_> = (record.ops().iter())
+            .filter(|op| !op.kind().is_one_sided())
+            .collect();
         let first_pending = all
             .iter()
             .position(|op| !op.is_confirmed())
@@ -109,11 +120,11 @@ impl Progress {
         let mut lanes = HashSet::new();
         let mut ops: Vec<_> = (all.iter().enumerate().rev())
             .filter(|(i, op)| lanes.insert(Lane::of(op)) | (start..start + WINDOW).contains(i))
-            .map(|(_, op)| Note::from(op))
+            .map(|(_, op)| Note::from(*op))
             .collect();
         ops.reverse();
         Self {
-            whole: all.first().is_none_or(|op| op.sequence() == 1),
+            whole: record.ops().first().is_none_or(|op| op.sequence() == 1),
             ops,
             ..Self::default()
         }

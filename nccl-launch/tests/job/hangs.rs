@@ -223,8 +223,18 @@ fn comparing_refuses_a_mismatch_before_launch_and_lets_matching_ops_through() {
             group([comm.send(&own, next), comm.recv(short, previous)]),
             &["count 8", "count 4"],
         );
+        // Each rank sends rank + 1 elements to every rank but the last.
+        let mut uneven = |wrong: usize| {
+            let sent = [rank + 1, rank + 1, 0];
+            let received = if rank == 2 { [0, wrong, 0] } else { [1, 2, 3] };
+            let src = own.view().slice(..2 * (rank + 1));
+            let dst = other.view_mut().slice(..received.iter().sum::<usize>());
+            comm.all_to_all_uneven(src, &sent, dst, &received).enqueue()
+        };
+        refused(uneven(1), &["do not fit together"]);
         assert_eq!(machine.stats().nccl_ops, 0);
 
+        uneven(0)?;
         for _ in 0..20 {
             group([comm.send(&own, next), comm.recv(&mut other, previous)])?;
             assert_eq!(other.to_vec()?, [previous as u32; 8]);

@@ -7,6 +7,7 @@ fn op(kind: &str, number: u64, site: &str) -> Note {
         number,
         kind: Text::of(kind),
         count: 4,
+        checksum: None,
         data_type: Text::of("f32"),
         operator: None,
         root: None,
@@ -92,4 +93,18 @@ fn a_peer_that_does_not_exist_is_ignored() {
     assert!(
         explain(&job(vec![vec![send], vec![]])).starts_with("the ranks have issued matching ops")
     );
+}
+
+#[test]
+fn uneven_counts_are_judged_only_when_every_rank_has_the_op() {
+    let uneven = |checksum| {
+        vec![Note {
+            checksum: Some(checksum),
+            ..op("all_to_all_uneven", 1, "a.rs:1")
+        }]
+    };
+    let says_misfit = |ops| explain(&job(ops)).contains("do not fit together");
+    assert!(says_misfit(vec![uneven(1), uneven(2)]));
+    assert!(!says_misfit(vec![uneven(1), uneven(u32::MAX)]));
+    assert!(!says_misfit(vec![uneven(1), uneven(2), vec![]]));
 }
