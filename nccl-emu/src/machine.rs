@@ -173,6 +173,13 @@ impl Builder {
         self
     }
 
+    /// Whether the devices support windows. Without, registering one succeeds with a null window,
+    /// as on such hardware. Default: `NCCL_WIN_ENABLE`, or on.
+    pub fn windows(mut self, windows: bool) -> Builder {
+        self.choices.windows = Some(windows);
+        self
+    }
+
     /// Makes every communicator non-blocking, as `NCCL_COMM_BLOCKING=0` does: an op answers
     /// `ncclInProgress`, and reaches its stream `launch_delay` later.
     pub fn in_progress(mut self, launch_delay: Duration) -> Builder {

@@ -40,6 +40,7 @@ pub(crate) struct Choices {
     pub capacity: Option<u64>,
     pub silent: Option<bool>,
     pub pose: Option<Pose>,
+    pub windows: Option<bool>,
     pub launch_delay: Option<Duration>,
 }
 
@@ -55,6 +56,9 @@ pub(crate) struct Settings {
     pub runtime_connect: bool,
     /// Whether ranks of one communicator may share a device.
     pub shared_devices: bool,
+    pub windows: bool,
+    /// Overrides every communicator's config.
+    pub eager_signals: Option<bool>,
 }
 
 /// Looks up an environment variable.
@@ -134,6 +138,12 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
             launch_delay: choices.launch_delay.unwrap_or_default(),
             runtime_connect: runtime_connect && pose.version() >= 22200,
             shared_devices: shared_devices && pose.version() >= 23000,
+            windows: self
+                .switch(choices.windows, "NCCL_WIN_ENABLE")?
+                .unwrap_or(true),
+            eager_signals: self
+                .switch(None, "NCCL_RMA_EAGER_INIT")?
+                .filter(|_| pose == Pose::Latest),
         })
     }
 }

@@ -69,10 +69,7 @@ pub(crate) struct Counters {
 impl Stats {
     pub(crate) fn sum<'a>(devices: impl Iterator<Item = &'a Counters> + Clone) -> Stats {
         let sum = |field: fn(&Counters) -> &Counter| {
-            devices
-                .clone()
-                .map(|counters| field(counters).get())
-                .sum()
+            devices.clone().map(|counters| field(counters).get()).sum()
         };
         Stats {
             nccl_ops: sum(|c| &c.nccl_ops),

@@ -50,8 +50,32 @@ macro_rules! for_each_function {
                 21901 ncclMemFree(ptr: *mut c_void) = memory::free;
                 21901 ncclCommRegister(comm: ncclComm_t, buffer: *mut c_void, len: usize, handle: *mut *mut c_void) = memory::register;
                 21901 ncclCommDeregister(comm: ncclComm_t, handle: *mut c_void) = memory::deregister;
-                22703 ncclCommWindowRegister(comm: ncclComm_t, buffer: *mut c_void, len: usize, window: *mut ncclWindow_t, flags: c_int) = memory::window_register;
-                22703 ncclCommWindowDeregister(comm: ncclComm_t, window: ncclWindow_t) = memory::window_deregister;
+                22703 ncclCommWindowRegister(comm: ncclComm_t, buffer: *mut c_void, len: usize, window: *mut ncclWindow_t, flags: c_int) = window::register;
+                22703 ncclCommWindowDeregister(comm: ncclComm_t, window: ncclWindow_t) = window::deregister;
+                22902 ncclWinGetUserPtr(comm: ncclComm_t, window: ncclWindow_t, ptr: *mut *mut c_void) = window::user_ptr;
+                22902 ncclPutSignal(from: *const c_void, count: usize, ty: ncclDataType_t, peer: c_int, window: ncclWindow_t, offset: usize, signal: c_int, context: c_int, flags: c_uint, comm: ncclComm_t, stream: cudaStream_t) = one_sided::put_signal;
+                22902 ncclSignal(peer: c_int, signal: c_int, context: c_int, flags: c_uint, comm: ncclComm_t, stream: cudaStream_t) = one_sided::signal;
+                22902 ncclWaitSignal(count: c_int, list: *mut ncclWaitSignalDesc_t, comm: ncclComm_t, stream: cudaStream_t) = one_sided::wait_signal;
+                22203 ncclGroupSimulateEnd(info: *mut ncclSimInfo_t) = simulate::end;
+                22902 ncclCommGetUniqueId(comm: ncclComm_t, id: *mut ncclUniqueId) = grow::unique_id;
+                22902 ncclCommGrow(comm: ncclComm_t, size: c_int, id: *const ncclUniqueId, rank: c_int, grown: *mut ncclComm_t, config: *mut ncclConfig_t) = grow::grow;
+                22907 ncclCommSuspend(comm: ncclComm_t, flags: c_int) = suspend::suspend;
+                22907 ncclCommResume(comm: ncclComm_t) = suspend::resume;
+                22907 ncclCommMemStats(comm: ncclComm_t, stat: ncclCommMemStat_t, value: *mut u64) = suspend::stats;
+                23203 ncclSetEncryption(config: *const ncclEncryptionConfig_t) = encryption::set;
+                23004 ncclParamBind(handle: *mut ncclParamHandle_t, key: *const c_char) = param::bind;
+                23004 ncclParamGet(handle: ncclParamHandle_t, out: *mut c_void, room: c_int, len: *mut c_int) = param::bytes;
+                23004 ncclParamGetStr(handle: ncclParamHandle_t, out: *mut *const c_char) = param::string;
+                23004 ncclParamGetI8(handle: ncclParamHandle_t, out: *mut i8) = param::integer;
+                23004 ncclParamGetI16(handle: ncclParamHandle_t, out: *mut i16) = param::integer;
+                23004 ncclParamGetI32(handle: ncclParamHandle_t, out: *mut i32) = param::integer;
+                23004 ncclParamGetI64(handle: ncclParamHandle_t, out: *mut i64) = param::integer;
+                23004 ncclParamGetU8(handle: ncclParamHandle_t, out: *mut u8) = param::integer;
+                23004 ncclParamGetU16(handle: ncclParamHandle_t, out: *mut u16) = param::integer;
+                23004 ncclParamGetU32(handle: ncclParamHandle_t, out: *mut u32) = param::integer;
+                23004 ncclParamGetU64(handle: ncclParamHandle_t, out: *mut u64) = param::integer;
+                23004 ncclParamGetParameter(key: *const c_char, value: *mut *const c_char, len: *mut c_int) = param::by_key;
+                23004 ncclParamGetAllParameterKeys(table: *mut *mut *const c_char, len: *mut c_int) = param::keys;
             }
             cuda {
                 cudaGetDeviceCount(count: *mut c_int) = device::count;
@@ -138,6 +162,8 @@ macro_rules! for_each_function {
                 ncclGetVersion(version: *mut c_int) -> ncclResult_t;
                 ncclGetErrorString(code: ncclResult_t) -> *const c_char;
                 ncclGetLastError(comm: ncclComm_t) -> *const c_char;
+                ncclParamDumpAll() -> ();
+                ncclResetDebugInit() -> ();
                 cudaGetErrorString(code: cudaError_t) -> *const c_char;
                 cudaGetErrorName(code: cudaError_t) -> *const c_char;
                 cudaGetLastError() -> cudaError_t;

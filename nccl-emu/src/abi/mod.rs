@@ -27,8 +27,9 @@ pub mod types {
         cudaUserObject_t,
     };
     pub use nccl_sys::{
-        ncclCollConfig_t, ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclResult_t,
-        ncclScalarResidence_t, ncclUniqueId, ncclWindow_t,
+        ncclCollConfig_t, ncclComm_t, ncclCommMemStat_t, ncclConfig_t, ncclDataType_t,
+        ncclEncryptionConfig_t, ncclParamHandle_t, ncclRedOp_t, ncclResult_t,
+        ncclScalarResidence_t, ncclSimInfo_t, ncclUniqueId, ncclWaitSignalDesc_t, ncclWindow_t,
     };
 }
 
@@ -109,6 +110,7 @@ pub(crate) fn symbol(pose: Pose, name: &CStr) -> *const c_void {
     match name.to_str().unwrap_or_default() {
         "ncclGetVersion" => version,
         "ncclGetErrorString" => string,
+        "ncclParamDumpAll" | "ncclResetDebugInit" if pose != Pose::Latest => std::ptr::null(),
         name => match find(name) {
             Some((since, function)) if since <= pose.version() => function,
             _ => std::ptr::null(),
@@ -147,6 +149,14 @@ pub extern "C" fn ncclGetErrorString(code: ncclResult_t) -> *const c_char {
 
 pub extern "C" fn ncclGetLastError(comm: ncclComm_t) -> *const c_char {
     guard(|| nccl::status::last_error(comm), || c"".as_ptr())
+}
+
+pub extern "C" fn ncclParamDumpAll() {
+    guard(nccl::param::dump, || ());
+}
+
+pub extern "C" fn ncclResetDebugInit() {
+    guard(nccl::status::reset_logging, || ());
 }
 
 pub extern "C" fn cudaGetErrorString(code: cudaError_t) -> *const c_char {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::ffi::{c_int, c_uint};
 use std::io;
 use std::ops::Range;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock, RwLock, Weak};
 
 use cuda_sys::*;
@@ -27,6 +28,8 @@ pub(crate) struct Device {
     pub settings: Settings,
     pub faults: Faults,
     pub counters: Counters,
+    /// A digest of the key from `ncclSetEncryption`, or 0.
+    pub key: AtomicU64,
     pub(super) streams: Streams,
     pub(super) usage: Mutex<Usage>,
     pub(super) default_pool: DefaultPool,
@@ -46,6 +49,7 @@ impl Device {
             settings,
             faults: Faults::default(),
             counters: Counters::default(),
+            key: AtomicU64::new(0),
             streams: Streams::default(),
             usage: Mutex::default(),
             default_pool: DefaultPool::default(),

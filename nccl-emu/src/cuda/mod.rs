@@ -37,6 +37,7 @@ unsafe fn put<T>(out: *mut T, value: T) -> Result {
 }
 
 /// A C caller's pointer, on its way to the thread that does the work.
+#[repr(transparent)]
 pub(crate) struct SendPtr<T>(pub *mut T);
 
 // SAFETY: it is only an address. Each dereference gives its own reasons.

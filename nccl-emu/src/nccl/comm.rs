@@ -7,12 +7,16 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use nccl_sys::*;
 
+use super::algorithm::Ban;
 use super::config::Config;
 use super::connect::Connections;
+use super::ledger::Ledger;
 use super::link::{DRAINED, Link, Stop};
+use super::memory::Registrations;
 use super::redop::RedOps;
 use super::watch::{AbortFlag, Watch};
-use super::{Failure, Result, put};
+use super::window::Windows;
+use super::{Failure, Id, Result, put};
 use crate::cuda::{Device, Mark};
 use crate::handles::Handles;
 use crate::settings::MAX_DEVICES;
@@ -35,7 +39,16 @@ pub(super) struct Comm {
     pub last_kernel: Mutex<Option<Mark>>,
     /// How many splits there have been, and shrinks to each set of ranks.
     pub children: Mutex<BTreeMap<u64, u64>>,
-    pub registrations: Handles<()>,
+    pub registrations: Registrations,
+    pub windows: Mutex<Windows>,
+    /// Set by the first window, or by an eager init.
+    pub ledger: OnceLock<Ledger>,
+    pub suspended: AtomicBool,
+    /// Held by each of the communicators that share resources.
+    pub family: OnceLock<Arc<()>>,
+    /// The id that it made for the next grow.
+    pub grow_id: Mutex<Option<Id>>,
+    pub ban: OnceLock<Ban>,
     /// What the latest non-blocking call has come to.
     state: AtomicU32,
     /// What a kernel found. It sticks.
@@ -63,7 +76,13 @@ impl Comm {
             red_ops: Mutex::default(),
             last_kernel: Mutex::default(),
             children: Mutex::default(),
-            registrations: Handles::new(),
+            registrations: Registrations::default(),
+            windows: Mutex::default(),
+            ledger: OnceLock::new(),
+            suspended: false.into(),
+            family: OnceLock::new(),
+            grow_id: Mutex::default(),
+            ban: OnceLock::new(),
             state: AtomicU32::new(ncclSuccess.0),
             async_error: OnceLock::new(),
             message: Mutex::default(),
@@ -116,6 +135,19 @@ impl Comm {
 
     pub fn watch(&self) -> Watch {
         Watch::new(&self.flag, !self.device.settings.silent)
+    }
+
+    /// Counts an op's call, and refuses it if the communicator was revoked.
+    #[inline]
+    pub fn admit(&self) -> Result<Watch> {
+        super::group::touch(&self.device);
+        self.device.counters.nccl_ops.add(1);
+        // Taken first, so that a revoke either refuses this op or cancels it.
+        let watch = self.watch();
+        if self.revoked.load(SeqCst) {
+            return Err(Failure::usage("communicator was revoked"));
+        }
+        Ok(watch)
     }
 
     pub fn state(&self) -> ncclResult_t {
@@ -220,6 +252,7 @@ impl Comm {
             && let Some(link) = self.link.get()
         {
             link.stop(Stop::Destroyed);
+            super::window::release_all(self);
             link.mark_life(DRAINED);
         }
     }

@@ -1,25 +1,32 @@
 //! The config structs. Most fields only tune, so they are checked and have no effect.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 
 use cuda_sys::cudaEvent_t;
 use nccl_sys::*;
 
+use super::comm::Comm;
 use super::{Failure, Result};
 use crate::settings::Settings;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct Config {
     pub blocking: bool,
     pub split_share: bool,
     pub shrink_share: bool,
+    /// How many contexts one-sided ops have, and how many signals each of those.
+    pub contexts: usize,
+    pub signals: usize,
+    pub eager_signals: bool,
+    /// A `netName` that is not one of NCCL's own.
+    pub missing_network: Option<String>,
 }
 
 /// The caller's struct, which starts with its own size, laid over the defaults.
 ///
 /// # Safety
 /// `config` is valid for as many bytes as it says, and any bytes are a valid `T`.
-unsafe fn overlay<T>(config: *const T, mut defaults: T, name: &str) -> Result<T> {
+pub(super) unsafe fn overlay<T>(config: *const T, mut defaults: T, name: &str) -> Result<T> {
     #[repr(C)]
     struct Start {
         size: usize,
@@ -40,6 +47,16 @@ unsafe fn overlay<T>(config: *const T, mut defaults: T, name: &str) -> Result<T>
 }
 
 impl Config {
+    /// # Safety
+    /// As for `parse`.
+    pub unsafe fn of_child(parent: &Comm, config: *const ncclConfig_t) -> Result<Config> {
+        if config.is_null() {
+            return Ok(parent.config.clone());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { Config::parse(config, &parent.device.settings) }
+    }
+
     /// # Safety
     /// `config` is null or a valid config of any NCCL version.
     pub unsafe fn parse(config: *const ncclConfig_t, settings: &Settings) -> Result<Config> {
@@ -85,13 +102,36 @@ impl Config {
         field("nChannelsPerNetPeer", 22800, c.nChannelsPerNetPeer, 1..=64)?;
         field("nvlinkCentricSched", 22800, c.nvlinkCentricSched, 0..=1)?;
         field("graphUsageMode", 22900, c.graphUsageMode, 0..=2)?;
-        field("numRmaCtx", 22900, c.numRmaCtx, 0..=ANY)?;
+        let contexts = field("numRmaCtx", 22900, c.numRmaCtx, 0..=ANY)?;
         field("maxP2pPeers", 23000, c.maxP2pPeers, 1..=ANY)?;
-        field("graphStreamOrdering", 23000, c.graphStreamOrdering, 0..=1)?;
+        field("graphStreamOrdering", 23005, c.graphStreamOrdering, 0..=1)?;
+        field("launchOrderImplicit", 23100, c.launchOrderImplicit, 0..=1)?;
+        let signals = field("numRmaSig", 23100, c.numRmaSig, 0..=ANY)?;
+        let eager = field("rmaEagerInit", 23100, c.rmaEagerInit, 0..=1)?;
+        field("hostCftMode", 23100, c.hostCftMode, 1..=3)?;
+        if c.nvlsHostMode != ncclNvlsHostModeDisable.0 {
+            field("nvlsHostMode", 23200, c.nvlsHostMode, 0..=3)?;
+        }
+        let network = (version >= 21700 && !c.netName.is_null())
+            // SAFETY: the caller's promise covers the string.
+            .then(|| {
+                unsafe { CStr::from_ptr(c.netName) }
+                    .to_string_lossy()
+                    .into_owned()
+            });
+        let built_in = |name: &str| {
+            ["Socket", "IB"]
+                .iter()
+                .any(|own| own.eq_ignore_ascii_case(name))
+        };
         Ok(Config {
             blocking: settings.blocking.unwrap_or(blocking != Some(0)),
             split_share: split_share == Some(1),
             shrink_share: shrink_share == Some(1),
+            contexts: contexts.unwrap_or(1) as usize,
+            signals: signals.unwrap_or(1) as usize,
+            eager_signals: settings.eager_signals.unwrap_or(eager == Some(1)),
+            missing_network: network.filter(|name| !built_in(name)),
         })
     }
 }
@@ -107,5 +147,16 @@ pub(super) unsafe fn launch_event(config: *const ncclCollConfig_t) -> Result<Opt
     let complaint = "ncclCollConfig_t argument not initialized via NCCL_COLLCONFIG_INITIALIZER";
     // SAFETY: the caller's promise; the struct is integers and raw pointers.
     let config = unsafe { overlay(config, NCCL_COLLCONFIG_INITIALIZER, complaint) }?;
+    let refuse = |name: &str, value| {
+        Err(Failure::argument(format!(
+            "config->{name}={value} is invalid"
+        )))
+    };
+    if !(0..=1).contains(&config.forceAlgSelection) {
+        return refuse("forceAlgSelection", config.forceAlgSelection);
+    }
+    if !matches!(config.CTAPolicy, 0..=3 | NCCL_CONFIG_UNDEF_INT) {
+        return refuse("CTAPolicy", config.CTAPolicy);
+    }
     Ok(Some(config.launchCompletionEvent).filter(|event| !event.is_null()))
 }

@@ -3,14 +3,13 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 
 use cuda_sys::{cudaErrorInvalidResourceHandle, cudaStream_t, cudaStreamPerThread};
 use nccl_sys::*;
 
 use super::comm::Comm;
 use super::kernel::Kernel;
-use super::op::{Buffer, CAPTURED, Kind, Op};
+use super::op::{Buffer, CAPTURED, Kind, Op, REGISTERED};
 use super::{Failure, Result, collective, config, group, replay};
 use crate::cuda::{self, Device, Stream, capture};
 use crate::reduce::Type;
@@ -145,15 +144,9 @@ impl Call {
     /// # Safety
     /// The config is null or valid.
     unsafe fn add(&self, comm: &Arc<Comm>) -> Result {
-        group::touch(&comm.device);
-        comm.device.counters.nccl_ops.add(1);
+        let watch = comm.admit()?;
         let captured = capture::anywhere() && self.is_captured(comm);
         let fault = (!captured).then(|| comm.device.faults.next_op()).flatten();
-        // Taken first, so that a revoke either refuses this op or cancels it.
-        let watch = comm.watch();
-        if comm.revoked.load(SeqCst) {
-            return Err(Failure::usage("communicator was revoked"));
-        }
         let build = || {
             let mut op = self.to_op(comm)?;
             op.fault = fault;
@@ -165,12 +158,16 @@ impl Call {
             if op.count == 0 && !op.kind.is_transfer() {
                 return Ok(());
             }
+            comm.ban.get().map_or(Ok(()), |ban| ban.check(&op))?;
             let stream = if alone {
                 self.stream_alone(comm, &op)
             } else {
                 self.stream(comm)
             }?;
             let mut kernel = Kernel::new(comm.clone(), watch, stream, op, event);
+            if let Some(misuse) = comm.suspension() {
+                kernel.misuse(misuse);
+            }
             if alone {
                 // Even inside a group.
                 return replay::launch(kernel);
@@ -205,9 +202,10 @@ impl Call {
         let (sent, received) = self.kind.blocks(link.size(), root == link.rank);
         let bytes = |blocks: usize| self.count.saturating_mul(ty.size()).saturating_mul(blocks);
         let (send, recv) = (
-            Buffer::new(self.send, bytes(sent)),
-            Buffer::new(self.recv, bytes(received)),
+            Buffer::new(self.send, bytes(sent)).known_to(comm),
+            Buffer::new(self.recv, bytes(received)).known_to(comm),
         );
+        let registered = send.registration.is_some() || recv.registration.is_some();
         Ok(Op {
             kind: self.kind,
             count: self.count,
@@ -218,7 +216,7 @@ impl Call {
             send,
             recv,
             fault: None,
-            manner: 0,
+            manner: if registered { REGISTERED } else { 0 },
         })
     }
 

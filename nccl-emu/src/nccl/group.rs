@@ -5,10 +5,12 @@ use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 
-use nccl_sys::{ncclInternalError, ncclRemoteError};
+use nccl_sys::{ncclInProgress, ncclInternalError, ncclRemoteError};
 
 use super::comm::Comm;
 use super::kernel::Kernel;
+use super::link::Link;
+use super::one_sided::Batch;
 use super::{Failure, Result, connect, replay};
 use crate::cuda::{Device, device::current_ordinal};
 use crate::settings::MAX_DEVICES;
@@ -19,6 +21,7 @@ pub(super) struct Job {
     /// The communicator whose state tells how it went.
     comm: Arc<Comm>,
     teardown: bool,
+    in_turn: bool,
     run: Box<dyn FnOnce() -> Result + Send>,
 }
 
@@ -27,7 +30,17 @@ impl Job {
         Job {
             comm: comm.clone(),
             teardown: false,
+            in_turn: false,
             run: Box::new(run),
+        }
+    }
+
+    /// It exchanges words with the other ranks, so those of one communicator run one by one.
+    pub fn in_turn(comm: &Arc<Comm>, run: impl FnOnce(&Link) -> Result + Send + 'static) -> Job {
+        let own = comm.clone();
+        Job {
+            in_turn: true,
+            ..Job::new(comm, move || own.link.get().map_or(Ok(()), run))
         }
     }
 
@@ -55,6 +68,7 @@ struct Group {
     blocking: Option<bool>,
     jobs: Vec<Job>,
     kernels: Vec<Kernel>,
+    batches: Vec<Batch>,
     /// The device whose counters get the caller's starts and ends, once that is known.
     owner: Option<Arc<Device>>,
     uncounted: (u64, u64),
@@ -67,6 +81,7 @@ impl Group {
         blocking: None,
         jobs: Vec::new(),
         kernels: Vec::new(),
+        batches: Vec::new(),
         owner: None,
         uncounted: (0, 0),
     };
@@ -111,6 +126,31 @@ pub(crate) fn end() -> Result {
     leave()
 }
 
+/// Ends a group, and hands over its kernels instead of launching them. As in NCCL, a non-blocking
+/// group is launched all the same.
+pub(super) fn end_without_launch(refusal: Option<Failure>) -> Result<Vec<Kernel>> {
+    let kernels = with(|group| {
+        if group.depth != 1 {
+            return Vec::new();
+        }
+        group.error = group.error.take().or(refusal);
+        if group.error.is_some() || group.blocking == Some(false) {
+            return Vec::new();
+        }
+        group.batches.clear();
+        std::mem::take(&mut group.kernels)
+    });
+    end().map(|()| kernels)
+}
+
+/// For the calls that NCCL answers with success while they are pending.
+pub(super) fn pending_is_success(result: Result) -> Result {
+    match result {
+        Err(failure) if failure.code == ncclInProgress => Ok(()),
+        result => result,
+    }
+}
+
 pub(super) fn enter() {
     with(|group| group.depth += 1);
 }
@@ -145,7 +185,7 @@ pub(super) fn touch(device: &Arc<Device>) {
     with(|group| group.count(0, 0, || Some(device.clone())));
 }
 
-pub(super) fn add_job(job: Job) -> Result {
+pub(super) fn add_job(mut job: Job) -> Result {
     touch(&job.comm.device);
     with(|group| {
         let blocking = job.teardown || job.comm.config.blocking;
@@ -155,6 +195,12 @@ pub(super) fn add_job(job: Job) -> Result {
             ));
         }
         group.blocking = Some(blocking);
+        let before =
+            |other: &Job| job.in_turn && other.in_turn && Arc::ptr_eq(&other.comm, &job.comm);
+        if let Some(index) = group.jobs.iter().position(before) {
+            let (first, second) = (group.jobs.remove(index).run, job.run);
+            job.run = Box::new(move || first().and_then(|()| second()));
+        }
         group.jobs.push(job);
         Ok(())
     })
@@ -171,9 +217,25 @@ pub(super) fn add_kernel(kernel: Kernel) -> Result {
         {
             Some(other) => {
                 replay::check_same_graph(&other.streams[0], &kernel.streams[0])?;
+                if !other.events.is_empty() && !kernel.events.is_empty() {
+                    return Err(Failure::usage(
+                        "Only one launch-completion event may be provided in one NCCL group",
+                    ));
+                }
                 other.merge(kernel);
             }
             None => group.kernels.push(kernel),
+        }
+        Ok(())
+    })
+}
+
+pub(super) fn add_batch(batch: Batch) -> Result {
+    with(|group| {
+        group.blocking = Some(batch.comm.config.blocking);
+        match (group.batches.iter_mut()).find(|other| Arc::ptr_eq(&other.comm, &batch.comm)) {
+            Some(other) => other.merge(batch)?,
+            None => group.batches.push(batch),
         }
         Ok(())
     })
@@ -190,6 +252,7 @@ fn finish(
         blocking,
         jobs,
         kernels,
+        batches,
         ..
     }: Group,
 ) -> Result {
@@ -202,6 +265,7 @@ fn finish(
             .iter()
             .for_each(|kernel| kernel.comm.settle(&result));
         jobs.iter().for_each(|job| job.comm.settle(&result));
+        batches.iter().for_each(|batch| batch.comm.settle(&result));
         return result;
     }
     jobs.iter()
@@ -210,11 +274,13 @@ fn finish(
     if blocking != Some(false) {
         let comms: Vec<_> = kernels.iter().map(|kernel| kernel.comm.clone()).collect();
         return run_jobs(jobs).and_then(|()| {
-            launch(kernels).inspect_err(|failure| comms.iter().for_each(|comm| comm.note(failure)))
+            launch(kernels, batches)
+                .inspect_err(|failure| comms.iter().for_each(|comm| comm.note(failure)))
         });
     }
 
-    let launching: Vec<_> = kernels.iter().map(|kernel| kernel.comm.clone()).collect();
+    let mut launching: Vec<_> = kernels.iter().map(|kernel| kernel.comm.clone()).collect();
+    launching.extend(batches.iter().map(|batch| batch.comm.clone()));
     launching.iter().for_each(|comm| comm.job_started());
     launching
         .iter()
@@ -225,7 +291,7 @@ fn finish(
             if let Some(kernel) = kernels.last() {
                 kernel.delay_launch();
             }
-            guarded(|| launch(kernels))
+            guarded(|| launch(kernels, batches))
         });
         for comm in launching {
             comm.settle(&result);
@@ -257,11 +323,12 @@ fn run_jobs(mut jobs: Vec<Job>) -> Result {
     cause.map_or(Ok(()), Err)
 }
 
-fn launch(mut kernels: Vec<Kernel>) -> Result {
+fn launch(mut kernels: Vec<Kernel>, batches: Vec<Batch>) -> Result {
     // Every rank puts the kernels of one stream in the same order.
     kernels.sort_by_key(|kernel| kernel.link().board.hash());
     kernels.iter().try_for_each(connect::announce)?;
     kernels.iter().try_for_each(connect::complete)?;
     replay::check_siblings(&kernels)?;
+    batches.into_iter().try_for_each(Batch::launch)?;
     kernels.into_iter().try_for_each(replay::launch)
 }

@@ -15,7 +15,7 @@ use crate::sync::lock;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"nccl-emu");
 /// Covers the id, the directory, the board and all that ranks do on it.
-const PROTOCOL: u64 = 2;
+const PROTOCOL: u64 = 3;
 /// A process with more unused ids than this loses older ones.
 const ENTRIES: usize = 1 << 14;
 /// Set in every nonce, and in no packed pid and descriptor.
@@ -27,6 +27,8 @@ struct Entry {
     nonce: AtomicU64,
     /// The nonce at first, then the pid and descriptor of the board.
     board: AtomicU64,
+    /// 0, or the digest of the first rank's encryption key with its low bit set.
+    key: AtomicU64,
 }
 
 fn entries(directory: &Segment) -> &[Entry] {
@@ -68,6 +70,7 @@ impl Id {
             .position(|entry| entry.nonce.load(SeqCst) == 0);
         let index = free.unwrap_or(noise as usize % ENTRIES);
         let nonce = UNCLAIMED | noise & !(ENTRIES as u64 - 1) | index as u64;
+        entries[index].key.store(0, SeqCst);
         entries[index].nonce.store(nonce, SeqCst);
         entries[index].board.store(nonce, SeqCst);
         Ok(Id {
@@ -87,7 +90,7 @@ impl Id {
         }
     }
 
-    fn encode(self) -> ncclUniqueId {
+    pub(super) fn encode(self) -> ncclUniqueId {
         let words = [MAGIC, PROTOCOL].into_iter().chain(self.to_words());
         let mut id = ncclUniqueId::default();
         for (to, byte) in id.internal.iter_mut().zip(words.flat_map(u64::to_le_bytes)) {
@@ -160,6 +163,15 @@ impl Meeting {
             .entry()
             .nonce
             .compare_exchange(self.nonce, 0, SeqCst, SeqCst);
+    }
+
+    /// Whether a rank with this digest has the same key as the first to arrive.
+    pub fn admits(&self, key: u64) -> bool {
+        let first = self
+            .entry()
+            .key
+            .compare_exchange(0, key | 1, SeqCst, SeqCst);
+        first.is_ok() || first == Err(key | 1) || self.is_retired()
     }
 
     /// Opens the board, or makes one for `ranks` if this rank is the first.

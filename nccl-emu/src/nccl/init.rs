@@ -2,13 +2,18 @@
 
 use std::ffi::c_int;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use nccl_sys::*;
 
+use super::algorithm::Ban;
 use super::comm::Comm;
 use super::config::Config;
 use super::group::{self, Job};
 use super::join::Join;
+use super::ledger::Ledger;
+use super::link::{CLOSED, DRAINED, Link, Stop};
+use super::watch::Watch;
 use super::{Failure, Id, Result, not_null, put};
 use crate::InitFailure;
 use crate::cuda::{Device, device};
@@ -128,7 +133,7 @@ unsafe fn discard(out: *mut ncclComm_t, failure: &Failure) {
 ///
 /// # Safety
 /// `out` and `config` are null or valid.
-unsafe fn start(
+pub(super) unsafe fn start(
     out: *mut ncclComm_t,
     device: Arc<Device>,
     size: c_int,
@@ -138,6 +143,19 @@ unsafe fn start(
 ) -> Result {
     // SAFETY: the caller's promise.
     unsafe { put(out, "newcomm", std::ptr::null_mut()) }?;
+    let (rank, size) = place(rank, size)?;
+    // SAFETY: the caller's promise.
+    let config = unsafe { Config::parse(config, &device.settings) }?;
+    let comm = Comm::new(device, config, Arc::default());
+    let (id, watch, joining) = (*id, comm.watch(), comm.clone());
+    group::add_job(Job::new(&comm, move || {
+        join(&joining, &watch, &id, rank, size)
+    }))?;
+    // SAFETY: the caller's promise.
+    unsafe { put(out, "newcomm", comm.publish()) }
+}
+
+pub(super) fn place(rank: c_int, size: c_int) -> Result<(usize, usize)> {
     if rank < 0 || rank >= size {
         return Err(Failure::argument(format!(
             "Invalid rank requested : {rank}/{size}"
@@ -148,29 +166,58 @@ unsafe fn start(
             "the emulator joins at most {MAX_DEVICES} ranks, not {size}"
         )));
     }
-    // SAFETY: the caller's promise.
-    let config = unsafe { Config::parse(config, &device.settings) }?;
-    let comm = Comm::new(device, config, Arc::default());
-    let (id, watch, joining) = (*id, comm.watch(), comm.clone());
-    group::add_job(Job::new(&comm, move || {
-        let device = &*joining.device;
-        if let Some(failure) = device.faults.next_init(&id) {
-            return Err(in_nccls_words(failure, device.settings.pose.version()));
+    Ok((rank as usize, size as usize))
+}
+
+/// Blocks until every rank has joined.
+pub(super) fn join(comm: &Comm, watch: &Watch, id: &Id, rank: usize, size: usize) -> Result {
+    let device = &*comm.device;
+    if let Some(failure) = device.faults.next_init(id) {
+        return Err(in_nccls_words(failure, device.settings.pose.version()));
+    }
+    let meeting = id.open()?;
+    if !meeting.admits(device.key.load(SeqCst)) {
+        if watch.checking {
+            meeting.retire();
         }
-        let (rank, size) = (rank as usize, size as usize);
-        let link = Join {
-            device,
-            rank,
-            size,
-            watch: &watch,
-            outside_trouble: &|| None,
+        return Err(Failure::remote(format!(
+            "rank {rank} and the first rank to join differ in their key from ncclSetEncryption"
+        )));
+    }
+    let outside_trouble = &|| None;
+    let link = Join {
+        device,
+        rank,
+        size,
+        watch,
+        outside_trouble,
+    }
+    .run(id)?;
+    complete(comm, watch, link)
+}
+
+/// The part of every init that comes after the ranks have met.
+pub(super) fn complete(comm: &Comm, watch: &Watch, link: Link) -> Result {
+    let prepare = || {
+        if let Some(name) = &comm.config.missing_network {
+            return Err(Failure::usage(format!("Error: network {name} not found.")));
         }
-        .run(&id)?;
-        joining.link.get_or_init(|| link);
+        if link.size() > 1
+            && let Some(ban) = Ban::of_environment(comm.device.settings.pose.version())?
+        {
+            comm.ban.get_or_init(|| ban);
+        }
+        if comm.config.eager_signals {
+            Ledger::open(comm, &link, watch)?;
+        }
         Ok(())
-    }))?;
-    // SAFETY: the caller's promise.
-    unsafe { put(out, "newcomm", comm.publish()) }
+    };
+    prepare().inspect_err(|_| {
+        link.stop(Stop::Aborted);
+        link.mark_life(CLOSED | DRAINED);
+    })?;
+    comm.link.get_or_init(|| link);
+    Ok(())
 }
 
 fn in_nccls_words(failure: InitFailure, version: i32) -> Failure {

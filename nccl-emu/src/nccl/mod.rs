@@ -6,28 +6,39 @@
 //!
 //! An `unsafe fn` that `abi` lists has the contract of the C function that it stands for.
 
+mod algorithm;
 mod board;
 mod collective;
 pub(crate) mod comm;
 mod config;
 mod connect;
+pub(crate) mod encryption;
 pub(crate) mod enqueue;
+mod exchange;
 pub(crate) mod group;
+pub(crate) mod grow;
+mod halt;
 pub(crate) mod id;
 pub(crate) mod init;
 mod join;
 mod kernel;
+mod ledger;
 mod link;
 pub(crate) mod memory;
+pub(crate) mod one_sided;
 mod op;
 mod p2p;
+pub(crate) mod param;
 pub(crate) mod redop;
 mod replay;
+pub(crate) mod simulate;
 mod skip;
 pub(crate) mod split;
 pub(crate) mod status;
+pub(crate) mod suspend;
 pub(crate) mod teardown;
 mod watch;
+pub(crate) mod window;
 
 pub(crate) use id::Id;
 pub(crate) use status::Failure;
@@ -41,6 +52,13 @@ unsafe fn put<T>(out: *mut T, name: &str, value: T) -> Result {
     // SAFETY: the caller's promise.
     unsafe { out.write(value) };
     Ok(())
+}
+
+/// One step of a hash that every build of the emulator computes alike.
+fn mix(hash: u64, value: u64) -> u64 {
+    (hash ^ value)
+        .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        .rotate_left(29)
 }
 
 fn not_null<T>(ptr: *const T, name: &str) -> Result {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::comm::Comm;
 use super::link::Link;
+use super::memory::Registration;
 use super::{Failure, Result};
 use crate::cuda::{Allocation, Device, Origin, SendPtr};
 use crate::fault::OpFault;
@@ -80,6 +81,7 @@ pub(super) struct Buffer {
     pub len: usize,
     /// The one that `ptr` was in at the call.
     pub allocation: Option<Arc<Allocation>>,
+    pub registration: Option<Arc<Registration>>,
 }
 
 impl Buffer {
@@ -93,7 +95,14 @@ impl Buffer {
             ptr: SendPtr(ptr.cast_mut().cast()),
             len,
             allocation,
+            registration: None,
         }
+    }
+
+    #[inline]
+    pub fn known_to(mut self, comm: &Comm) -> Buffer {
+        self.registration = comm.registrations.find(self.ptr(), self.len);
+        self
     }
 
     /// Valid for `len` bytes once the op has passed its check.
@@ -139,6 +148,8 @@ impl Buffer {
                 "needs {} bytes, but its allocation ends after {room}",
                 self.len
             ))
+        } else if self.registration.as_ref().is_some_and(|r| !r.is_live()) {
+            Some("was deregistered under its op".into())
         } else if !address.is_multiple_of(alignment) {
             Some(format!("is not aligned to its {alignment}-byte elements"))
         } else {

@@ -88,6 +88,9 @@ fn capture_kernel(kernel: Kernel) -> Result {
             return Ok(());
         };
         kernels.for_each(|other| kernel.merge(other));
+        if let Some(misuse) = comm.suspension() {
+            kernel.misuse(misuse);
+        }
         kernel.misuse = misuse.clone().or(kernel.misuse.take());
         kernel
             .launch()

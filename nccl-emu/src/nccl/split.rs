@@ -8,11 +8,11 @@ use nccl_sys::*;
 
 use super::comm::Comm;
 use super::config::Config;
-use super::group::{self, Job};
+use super::group::{self, Job, pending_is_success};
 use super::join::Join;
 use super::link::{DEAD, Link, Stop};
 use super::watch::{Look, Watch};
-use super::{Failure, Id, Result, not_null, put};
+use super::{Failure, Id, Result, init, mix, not_null, put};
 use crate::cuda::SendPtr;
 use crate::sync::lock;
 
@@ -82,16 +82,6 @@ pub(crate) unsafe fn shrink(
     pending_is_success(group::call(|| Comm::with(comm, shrink)))
 }
 
-fn pending_is_success(result: Result) -> Result {
-    result.or_else(|failure| {
-        if failure.code == ncclInProgress {
-            Ok(())
-        } else {
-            Err(failure)
-        }
-    })
-}
-
 fn survivors(link: &Link, exclude: &[c_int]) -> Result<Vec<usize>> {
     let kept = |rank: &usize| exclude.binary_search(&(*rank as c_int)).is_err();
     let survivors: Vec<usize> = (0..link.size()).filter(kept).collect();
@@ -124,18 +114,18 @@ unsafe fn start(
     parent.ready()?;
     // SAFETY: the caller's promise.
     unsafe { put(out, "newcomm", std::ptr::null_mut()) }?;
-    let config = if config.is_null() {
-        parent.config
-    } else {
-        // SAFETY: the caller's promise.
-        unsafe { Config::parse(config, &parent.device.settings) }?
-    };
-    let flag = if share && !parent.revoked.load(SeqCst) {
+    // SAFETY: the caller's promise.
+    let config = unsafe { Config::of_child(parent, config) }?;
+    let share = share && !parent.revoked.load(SeqCst);
+    let flag = if share {
         parent.flag.clone()
     } else {
         Arc::default()
     };
     let child = Comm::new(parent.device.clone(), config, flag);
+    if share {
+        (child.family).get_or_init(|| parent.family.get_or_init(Arc::default).clone());
+    }
     let wanted = !matches!(
         members,
         Members::Split {
@@ -170,11 +160,6 @@ unsafe fn start(
 /// How many times these members have been asked for, and a tag that they all work out alike.
 /// Each set of survivors counts on its own, as the excluded ranks don't hear of a shrink.
 fn next_tag(parent: &Comm, members: &Members) -> (u64, u64) {
-    let mix = |hash: u64, value: u64| {
-        (hash ^ value)
-            .wrapping_mul(0x9e37_79b9_7f4a_7c15)
-            .rotate_left(29)
-    };
     let series = match members {
         Members::Split { .. } => SPLITS,
         Members::Survivors(ranks) => ranks.iter().fold(1, |hash, &rank| mix(hash, rank as u64)),
@@ -211,9 +196,7 @@ impl Birth<'_> {
             watch: self.watch,
             outside_trouble,
         };
-        let link = join.run(&id)?;
-        child.link.get_or_init(|| link);
-        Ok(())
+        init::complete(child, self.watch, join.run(&id)?)
     }
 
     /// The parent's ranks of this colour, in the child's order.

@@ -4,6 +4,7 @@ use std::cell::{Cell, UnsafeCell};
 use std::ffi::{CStr, c_char, c_int};
 use std::io::{self, Write};
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cuda_sys::cudaError_t;
 use nccl_sys::*;
@@ -49,16 +50,25 @@ impl Failure {
 
     /// Prints it where `NCCL_DEBUG` asks for warnings, or if `always`.
     pub fn log(&self, always: bool) {
-        static WANTED: LazyLock<bool> = LazyLock::new(|| {
-            let level = std::env::var("NCCL_DEBUG")
-                .unwrap_or_default()
-                .to_ascii_lowercase();
-            matches!(level.trim(), "warn" | "info" | "trace")
-        });
-        if always || *WANTED {
+        if always || WARNS.load(Relaxed) {
             let _ = io::stderr().write_all(format!("nccl-emu: {}\n", self.message).as_bytes());
         }
     }
+}
+
+static WARNS: LazyLock<AtomicBool> = LazyLock::new(|| warnings_wanted().into());
+
+fn warnings_wanted() -> bool {
+    let level = std::env::var("NCCL_DEBUG").unwrap_or_default();
+    matches!(
+        level.trim().to_ascii_lowercase().as_str(),
+        "warn" | "attn" | "info" | "trace"
+    )
+}
+
+/// Reads `NCCL_DEBUG` again.
+pub(crate) fn reset_logging() {
+    WARNS.store(warnings_wanted(), Relaxed);
 }
 
 impl From<cudaError_t> for Failure {

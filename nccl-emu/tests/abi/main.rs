@@ -6,14 +6,20 @@ mod collectives;
 mod faults;
 mod graphs;
 mod groups;
+mod grow;
 mod ids;
 mod memory;
+mod one_sided;
 mod poses;
 #[cfg(shared_memory)]
 mod processes;
 #[cfg(shared_memory)]
 mod resources;
+mod settings;
+mod simulate;
 mod split;
 mod streams;
 mod support;
+mod suspend;
 mod teardown;
+mod windows;

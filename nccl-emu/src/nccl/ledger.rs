@@ -1,0 +1,120 @@
+//! What the ranks share for one-sided ops: the signals, and a guard for each window.
+//!
+//! A put writes into a peer's memory with no call on that side. So it holds the window's guard
+//! meanwhile, and the owner closes the guard before it lets go of the memory.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use super::comm::Comm;
+use super::exchange::{Purpose, all_gather};
+use super::link::{DEAD, Link};
+use super::watch::Watch;
+use super::{Failure, Result};
+use crate::os::{Address, Segment, random};
+use crate::sync::TICK;
+
+/// The most windows that one rank can have at a time.
+pub(super) const WINDOWS: usize = 4096;
+const MAX_BYTES: usize = 1 << 30;
+
+pub(super) struct Ledger {
+    segment: Arc<Segment>,
+    ranks: usize,
+    /// Contexts times signals.
+    lanes: usize,
+}
+
+impl Ledger {
+    /// The communicator's, which the first call makes together with all other ranks.
+    pub fn open<'a>(comm: &'a Comm, link: &Link, watch: &Watch) -> Result<&'a Ledger> {
+        if let Some(ledger) = comm.ledger.get() {
+            return Ok(ledger);
+        }
+        let (ranks, contexts, signals) = (link.size(), comm.config.contexts, comm.config.signals);
+        let lanes = contexts.saturating_mul(signals);
+        let words = lanes.saturating_mul(ranks).saturating_add(WINDOWS);
+        let len = words.saturating_mul(8 * ranks);
+        let made = (link.rank == 0 && len <= MAX_BYTES)
+            .then(|| Segment::create(random()?, len))
+            .and_then(|segment| segment.ok());
+        let address = made.as_ref().map_or(Address::at(0, 0), |s| s.address());
+        let own = [
+            address.place(),
+            address.token,
+            contexts as u64,
+            signals as u64,
+        ];
+        let all = all_gather(link, watch, Purpose::Window, own)?;
+        if let Some(rank) = all.iter().position(|other| other[2..] != all[0][2..]) {
+            return Err(Failure::usage(format!(
+                "ranks 0 and {rank} disagree on numRmaCtx or numRmaSig"
+            )));
+        }
+        let segment = Segment::open(Address::at(all[0][0], all[0][1]));
+        // Rank 0 could otherwise close it before a slower rank has opened it.
+        all_gather(link, watch, Purpose::Window, [])?;
+        let segment = segment.map_err(|error| {
+            let doing = format!("share {len} bytes for signals (the limit is {MAX_BYTES})");
+            Failure::system(&doing, error)
+        })?;
+        Ok(comm.ledger.get_or_init(|| Ledger {
+            segment,
+            ranks,
+            lanes,
+        }))
+    }
+
+    fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the segment is aligned and this long, and any bytes are valid atomics.
+        unsafe { std::slice::from_raw_parts(self.segment.base().cast(), self.segment.len() / 8) }
+    }
+
+    /// The signals that have been sent and not yet waited for.
+    pub fn signals(&self, from: usize, to: usize, lane: usize) -> &AtomicU64 {
+        &self.words()[self.ranks * WINDOWS + (to * self.ranks + from) * self.lanes + lane]
+    }
+
+    pub fn guard(&self, rank: usize, index: usize) -> Guard<'_> {
+        Guard(&self.words()[rank * WINDOWS + index % WINDOWS])
+    }
+}
+
+/// A generation in the high half, which is odd while a window has it, and a count of writers.
+pub(super) struct Guard<'a>(&'a AtomicU64);
+
+const GENERATION: u64 = 1 << 32;
+
+impl Guard<'_> {
+    /// The new generation, unless another window has it.
+    pub fn claim(&self) -> Option<u64> {
+        let free = |word| (word % (2 * GENERATION) == 0).then_some(word + GENERATION);
+        let before = self.0.fetch_update(SeqCst, SeqCst, free).ok()?;
+        Some(before / GENERATION + 1)
+    }
+
+    /// Runs `write` unless the window of this generation has been closed.
+    pub fn hold(&self, generation: u64, write: impl FnOnce()) -> bool {
+        let enter = |word| (word / GENERATION == generation).then_some(word + 1);
+        let entered = self.0.fetch_update(SeqCst, SeqCst, enter).is_ok();
+        if entered {
+            write();
+            self.0.fetch_sub(1, SeqCst);
+        }
+        entered
+    }
+
+    /// Turns away later writers, and waits for the present ones. False if a rank has died, as
+    /// that may have been one of them.
+    pub fn close(&self, link: &Link) -> bool {
+        self.0.fetch_add(GENERATION, SeqCst);
+        let idle = || self.0.load(SeqCst).is_multiple_of(GENERATION);
+        while !link.slot().bell.wait_for(TICK, idle) {
+            link.probe(|_| true);
+            if (0..link.size()).any(|rank| link.board.slot(rank).life.load(SeqCst) & DEAD != 0) {
+                return false;
+            }
+        }
+        true
+    }
+}

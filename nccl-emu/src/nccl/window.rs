@@ -1,0 +1,211 @@
+//! Windows: a buffer on each rank, registered together, that the others can put into.
+
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use cuda_sys::cudaErrorInvalidValue;
+use nccl_sys::*;
+
+use super::comm::Comm;
+use super::exchange::{Purpose, all_gather};
+use super::group::{self, Job};
+use super::ledger::{Ledger, WINDOWS};
+use super::link::Link;
+use super::memory::{Registration, owner};
+use super::watch::Watch;
+use super::{Failure, Result, not_null, put};
+use crate::cuda::{Origin, SendPtr};
+use crate::sync::lock;
+
+pub(super) struct Window {
+    pub ptr: SendPtr<c_void>,
+    pub flags: c_int,
+    pub registration: Arc<Registration>,
+    /// By rank.
+    pub parts: Vec<Part>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Part {
+    /// In that rank's arena.
+    pub offset: u64,
+    pub len: usize,
+    pub guard: usize,
+    pub generation: u64,
+}
+
+pub(super) type Windows = BTreeMap<usize, Arc<Window>>;
+
+impl Window {
+    pub fn get(comm: &Comm, handle: ncclWindow_t) -> Result<Arc<Window>> {
+        let window = lock(&comm.windows).get(&handle.addr()).cloned();
+        window.ok_or_else(|| unknown(handle))
+    }
+
+    /// The one that holds this address of this rank's, and the bytes from there to its end.
+    pub fn around(comm: &Comm, rank: usize, address: usize) -> Option<(Arc<Window>, usize)> {
+        lock(&comm.windows).values().find_map(|window| {
+            let offset = address.checked_sub(window.ptr.get().addr())?;
+            let room = window.parts[rank].len.checked_sub(offset)?;
+            (room > 0).then(|| (window.clone(), room))
+        })
+    }
+
+    fn close(&self, comm: &Comm) -> Result {
+        if let (Some(link), Some(ledger)) = (comm.link.get(), comm.ledger.get())
+            && !(ledger.guard(link.rank, self.parts[link.rank].guard)).close(link)
+        {
+            link.board
+                .segment
+                .attach(self.registration.allocation.clone());
+        }
+        comm.device.counters.windows.sub(1);
+        (comm.registrations).remove(&self.registration, !comm.device.settings.silent)
+    }
+}
+
+fn unknown(handle: ncclWindow_t) -> Failure {
+    Failure::argument(format!(
+        "window {handle:p} is not one of this communicator's"
+    ))
+}
+
+/// Teardown releases the windows and registrations that are left.
+pub(super) fn release_all(comm: &Comm) {
+    for window in std::mem::take(&mut *lock(&comm.windows)).values() {
+        let _ = window.close(comm);
+    }
+    comm.registrations.clear(&comm.device);
+}
+
+pub(crate) unsafe fn register(
+    comm: ncclComm_t,
+    ptr: *mut c_void,
+    len: usize,
+    out: *mut ncclWindow_t,
+    flags: c_int,
+) -> Result {
+    Comm::with(comm, |comm| {
+        // SAFETY: the C caller's out-pointer.
+        unsafe { put(out, "win", std::ptr::null_mut()) }?;
+        if ptr.is_null() || len == 0 {
+            return Err(Failure::argument(format!(
+                "invalid pointer {ptr:p} / size {len}"
+            )));
+        }
+        if !comm.device.settings.windows {
+            return Ok(());
+        }
+        let (watch, owner, ptr, out) = (comm.watch(), comm.clone(), SendPtr(ptr), SendPtr(out));
+        group::pending_is_success(group::call(|| {
+            comm.ready()?;
+            group::add_job(Job::in_turn(comm, move |link| {
+                let handle = create(&owner, link, &watch, ptr, len, flags)?;
+                // SAFETY: the C caller's out-pointer, which must last until the state settles.
+                unsafe { put(out.get(), "win", handle) }
+            }))
+        }))
+    })
+}
+
+fn create(
+    comm: &Comm,
+    link: &Link,
+    watch: &Watch,
+    ptr: SendPtr<c_void>,
+    len: usize,
+    flags: c_int,
+) -> Result<ncclWindow_t> {
+    static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
+    // As in NCCL, a rank that is refused here leaves the others waiting.
+    let (allocation, address) = (owner(comm, ptr.get(), len)?, ptr.get().addr());
+    if !matches!(allocation.origin, Origin::Mapped) {
+        let mut failure = Failure::from(cudaErrorInvalidValue);
+        failure.message += ": a window needs memory from ncclMemAlloc";
+        return Err(failure);
+    }
+    if !(address - allocation.start().addr()).is_multiple_of(NCCL_WIN_REQUIRED_ALIGNMENT) {
+        return Err(Failure::argument(
+            "Window address must be suitably aligned.",
+        ));
+    }
+    let overlaps = |other: &Arc<Window>| {
+        let start = other.ptr.get().addr();
+        start < address + len && address < start + other.parts[link.rank].len
+    };
+    if watch.checking && lock(&comm.windows).values().any(overlaps) {
+        return Err(Failure::usage(format!(
+            "buffer {address:#x} is in a window already"
+        )));
+    }
+    let arena = comm.device.arena();
+    let arena = arena.map_err(|error| Failure::system("map device memory", error))?;
+    let ledger = Ledger::open(comm, link, watch)?;
+    let claim = |index| Some((index, ledger.guard(link.rank, index).claim()?));
+    let (guard, generation) = (0..WINDOWS).find_map(claim).ok_or_else(|| {
+        Failure::usage(format!(
+            "the emulator keeps at most {WINDOWS} windows per communicator"
+        ))
+    })?;
+    let offset = arena.offset_of(ptr.get().cast());
+    let own = [offset, len as u64, guard as u64, generation, flags as u64];
+    let all = all_gather(link, watch, Purpose::Window, own).and_then(|all| {
+        match all.iter().position(|other| other[4] != all[0][4]) {
+            Some(rank) if watch.checking => Err(Failure::usage(format!(
+                "ranks disagree on the flags of a window: rank 0 has {}, but rank {rank} has {}",
+                all[0][4], all[rank][4]
+            ))),
+            _ => Ok(all),
+        }
+    });
+    let all = all.inspect_err(|_| {
+        // The others may have succeeded.
+        if !ledger.guard(link.rank, guard).close(link) {
+            link.board.segment.attach(allocation.clone());
+        }
+    })?;
+    let part = |&[offset, len, guard, generation, _]: &[u64; 5]| Part {
+        offset,
+        len: len as usize,
+        guard: guard as usize,
+        generation,
+    };
+    let window = Window {
+        ptr,
+        flags,
+        registration: comm.registrations.add(allocation, address..address + len),
+        parts: all.iter().map(part).collect(),
+    };
+    let handle = NEXT.fetch_add(16, SeqCst);
+    lock(&comm.windows).insert(handle, Arc::new(window));
+    comm.device.counters.windows.add(1);
+    Ok(std::ptr::without_provenance_mut(handle))
+}
+
+pub(crate) fn deregister(comm: ncclComm_t, handle: ncclWindow_t) -> Result {
+    Comm::with(comm, |comm| {
+        if handle.is_null() {
+            return Ok(());
+        }
+        let window = lock(&comm.windows).remove(&handle.addr());
+        window.ok_or_else(|| unknown(handle))?.close(comm)
+    })
+}
+
+pub(crate) unsafe fn user_ptr(
+    comm: ncclComm_t,
+    handle: ncclWindow_t,
+    out: *mut *mut c_void,
+) -> Result {
+    Comm::with(comm, |comm| {
+        let mut ptr = std::ptr::null_mut();
+        if comm.device.settings.windows {
+            not_null(handle, "win")?;
+            ptr = Window::get(comm, handle)?.ptr.get();
+        }
+        // SAFETY: the C caller's out-pointer.
+        unsafe { put(out, "outUserPtr", ptr) }
+    })
+}
