@@ -1,6 +1,64 @@
-//! Data-parallel training on NCCL: gradient buckets, compression and optimisers.
+//! Data-parallel training on NCCL, for any framework: gradient buckets that overlap the backward
+//! pass, compression, and AdamW, replicated or sharded. It works on views of device memory.
+//!
+//! Each rank, on a thread or in a process of its own, runs this:
+//!
+//! ```
+//! use nccl::{Communicator, DataType, DeviceBuffer, Result, Stream};
+//! use nccl_train::{AdamW, AdamWConfig, GradientSync, Parameter, SyncConfig};
+//!
+//! fn train(comm: Communicator) -> Result<Vec<f32>> {
+//!     let (rank, stream) = (comm.rank(), Stream::new(comm.device())?);
+//!     let parameters = [Parameter::new("w", &[2, 2], DataType::F32)];
+//!     let mut weights = [DeviceBuffer::from_slice(&stream, &[rank as f32; 4])?];
+//!
+//!     let mut sync = GradientSync::new(comm, &stream, parameters, &SyncConfig::default())?;
+//!     let mut adamw = AdamW::new(&sync, &AdamWConfig::default().learning_rate(0.1))?;
+//!     sync.broadcast_parameters(&mut weights, 0)?;
+//!     for _ in 0..3 {
+//!         // The backward pass offers each gradient as soon as it has enqueued it.
+//!         let gradient = DeviceBuffer::from_slice(&stream, &[1.0 + rank as f32; 4])?;
+//!         sync.submit(0, &gradient)?;
+//!         sync.finish()?;
+//!         sync.clip_norm(1.0)?;
+//!         adamw.step(&mut sync, &mut weights)?;
+//!     }
+//!     weights[0].to_vec() // the first wait for the device
+//! }
+//! # let devices = nccl::Runtime::emulated(2)?.devices();
+//! # let comms = Communicator::init_all(&devices, &nccl::Config::default())?;
+//! # let ranks: Vec<_> = comms.into_iter().map(|c| std::thread::spawn(|| train(c))).collect();
+//! # for rank in ranks {
+//! #     assert!(rank.join().unwrap()?.iter().all(|w| (w + 0.3).abs() < 1e-3));
+//! # }
+//! # Ok::<(), nccl::Error>(())
+//! ```
+//!
+//! [`GradientSync`] has the steps, [`SyncConfig`] their settings, and [`tune`] finds good ones.
 
+#[forbid(unsafe_code)]
+mod adamw;
 mod compression;
+mod config;
 mod kernels;
+mod metrics;
+mod parameter;
+mod ranks;
+#[forbid(unsafe_code)]
+mod state;
+#[forbid(unsafe_code)]
+mod sync;
+mod tune;
 
+pub use adamw::{AdamW, AdamWConfig};
 pub use compression::*;
+pub use config::SyncConfig;
+pub use metrics::Metrics;
+pub use parameter::{Parameter, Weight};
+pub use sync::{GradientSync, Step};
+pub use tune::{Tuning, tune};
+
+#[cold]
+fn invalid(message: impl std::fmt::Display) -> nccl::Error {
+    nccl::Error::new(nccl::ErrorKind::InvalidArgument, message)
+}

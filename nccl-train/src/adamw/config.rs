@@ -1,0 +1,72 @@
+use nccl::Result;
+
+use crate::invalid;
+
+/// The settings of an [`AdamW`](crate::AdamW), which checks them. The defaults are PyTorch's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
+pub struct AdamWConfig {
+    pub(super) learning_rate: f64,
+    pub(super) betas: [f64; 2],
+    pub(super) epsilon: f64,
+    pub(super) weight_decay: f64,
+}
+
+impl Default for AdamWConfig {
+    fn default() -> Self {
+        Self {
+            learning_rate: 1e-3,
+            betas: [0.9, 0.999],
+            epsilon: 1e-8,
+            weight_decay: 0.01,
+        }
+    }
+}
+
+impl AdamWConfig {
+    /// The learning rate: 0 or more, 0.001 by default.
+    pub fn learning_rate(mut self, rate: f64) -> Self {
+        self.learning_rate = rate;
+        self
+    }
+
+    /// How much of the first and second moment each step keeps: from 0 to below 1, by default 0.9
+    /// and 0.999.
+    pub fn betas(mut self, first: f64, second: f64) -> Self {
+        self.betas = [first, second];
+        self
+    }
+
+    /// What is added to the root of the second moment: 0 or more, 1e-8 by default.
+    pub fn epsilon(mut self, epsilon: f64) -> Self {
+        self.epsilon = epsilon;
+        self
+    }
+
+    /// The decoupled weight decay of every parameter: 0 or more, 0.01 by default.
+    pub fn weight_decay(mut self, decay: f64) -> Self {
+        self.weight_decay = decay;
+        self
+    }
+
+    pub(super) fn checked(self) -> Result<Self> {
+        let amounts = [
+            ("learning rate", self.learning_rate),
+            ("epsilon", self.epsilon),
+            ("weight decay", self.weight_decay),
+        ];
+        for (name, value) in amounts {
+            if !(0.0..f64::INFINITY).contains(&value) {
+                return Err(invalid(format!(
+                    "AdamW's {name} must be finite and 0 or more, not {value}"
+                )));
+            }
+        }
+        match self.betas.iter().find(|beta| !(0.0..1.0).contains(*beta)) {
+            Some(beta) => Err(invalid(format!(
+                "AdamW's betas must be from 0 to below 1, not {beta}"
+            ))),
+            None => Ok(self),
+        }
+    }
+}

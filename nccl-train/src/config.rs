@@ -1,0 +1,125 @@
+use nccl::{ReduceOp, Result};
+
+use crate::{Compression, Tuning, invalid};
+
+const MAX_STREAMS: usize = 16;
+
+/// The settings of a [`GradientSync`](crate::GradientSync), which checks them when it is made.
+///
+/// All ranks need the same bucket size, reduction, compression and sharding.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct SyncConfig {
+    pub(crate) bucket_bytes: usize,
+    pub(crate) streams: usize,
+    pub(crate) overlap: bool,
+    pub(crate) reduction: ReduceOp,
+    pub(crate) compression: Compression,
+    pub(crate) sharded: bool,
+    pub(crate) timed: bool,
+}
+
+impl Default for SyncConfig {
+    fn default() -> Self {
+        Self {
+            bucket_bytes: 25 << 20,
+            streams: 1,
+            overlap: true,
+            reduction: ReduceOp::Avg,
+            compression: Compression::None,
+            sharded: false,
+            timed: false,
+        }
+    }
+}
+
+impl SyncConfig {
+    /// The most gradient bytes in a bucket, 25 MiB by default. A larger parameter gets its own.
+    pub fn bucket_bytes(mut self, bytes: usize) -> Self {
+        self.bucket_bytes = bytes;
+        self
+    }
+
+    /// How many side streams the buckets take turns on: from 1, the default, to 16. NCCL runs one
+    /// communicator's collectives one at a time, so more streams only let the kernels of
+    /// compression run beside them.
+    pub fn streams(mut self, count: usize) -> Self {
+        self.streams = count;
+        self
+    }
+
+    /// Whether a bucket starts as soon as it is ready, on a side stream, as it does by default.
+    /// Otherwise all run in [`finish`](crate::GradientSync::finish), on the main stream.
+    pub fn overlap(mut self, overlap: bool) -> Self {
+        self.overlap = overlap;
+        self
+    }
+
+    /// How the ranks' gradients are combined: `Avg` by default. Compression needs `Avg` or `Sum`.
+    pub fn reduction(mut self, reduction: ReduceOp) -> Self {
+        self.reduction = reduction;
+        self
+    }
+
+    /// How gradients are encoded on the wire. By default they are not.
+    pub fn compression(mut self, compression: Compression) -> Self {
+        self.compression = compression;
+        self
+    }
+
+    /// Whether each rank gets only its share of the reduced gradients, so that an
+    /// [`AdamW`](crate::AdamW) keeps and updates only that share. Off by default.
+    pub fn sharded(mut self, sharded: bool) -> Self {
+        self.sharded = sharded;
+        self
+    }
+
+    /// Whether the [`Metrics`](crate::Metrics) include times, at two CUDA events a bucket. Off by
+    /// default.
+    pub fn timed(mut self, timed: bool) -> Self {
+        self.timed = timed;
+        self
+    }
+
+    /// Takes the bucket size and stream count that [`tune`](crate::tune) found. Its advice on
+    /// compression changes the numbers, so that is left to [`compression`](Self::compression).
+    pub fn tuned(self, tuning: &Tuning) -> Self {
+        self.bucket_bytes(tuning.bucket_bytes())
+            .streams(tuning.streams())
+    }
+
+    /// Whether the ranks' gradients are added up.
+    pub(crate) fn adds(&self) -> bool {
+        matches!(self.reduction, ReduceOp::Sum | ReduceOp::Avg)
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.bucket_bytes == 0 {
+            return Err(invalid("the bucket size must be at least 1 byte"));
+        }
+        if !(1..=MAX_STREAMS).contains(&self.streams) {
+            return Err(invalid(format!(
+                "the number of side streams must be from 1 to {MAX_STREAMS}, not {}",
+                self.streams
+            )));
+        }
+        if self.compression != Compression::None && !self.adds() {
+            return Err(invalid(format!(
+                "{} compression needs the reduction Sum or Avg, not {:?}",
+                self.compression, self.reduction
+            )));
+        }
+        Ok(())
+    }
+
+    /// What decides the collectives of a step, by name.
+    pub(crate) fn shared(&self) -> Vec<(String, String)> {
+        let settings = [
+            ("bucket size", self.bucket_bytes.to_string()),
+            ("reduction", format!("{:?}", self.reduction)),
+            ("compression", self.compression.to_string()),
+            ("sharding", self.sharded.to_string()),
+        ];
+        settings.map(|(name, value)| (name.into(), value)).into()
+    }
+}

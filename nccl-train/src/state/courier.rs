@@ -1,0 +1,88 @@
+//! Carrying state between the devices and rank 0, the only rank that touches the file.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use nccl::{Communicator, DeviceBuffer, DeviceSlice, DeviceSliceMut, ReduceOp, Result};
+
+use super::StateFile;
+use crate::GradientSync;
+use crate::ranks::Ranks;
+
+/// Every call is collective.
+pub(crate) struct Courier {
+    /// Holds a bucket's worth of moments or residuals.
+    staging: DeviceBuffer<u8>,
+    comm: Arc<Communicator>,
+}
+
+impl Courier {
+    pub fn new(sync: &GradientSync) -> Result<Self> {
+        let plans = sync.layout.buckets.iter();
+        let bytes = plans.map(|plan| plan.len * plan.data_type.size().max(size_of::<f32>()));
+        let staging = DeviceBuffer::zeros(sync.stream(), bytes.max().unwrap_or(0));
+        Ok(Self {
+            staging: sync.ranks().agree(staging)?,
+            comm: sync.communicator().clone(),
+        })
+    }
+
+    pub fn ranks(&self) -> Ranks<'_> {
+        Ranks {
+            comm: &self.comm,
+            stream: self.staging.stream(),
+        }
+    }
+
+    pub fn is_root(&self) -> bool {
+        self.comm.rank() == 0
+    }
+
+    /// Has each rank `write` its own part of `len` bytes. Rank 0 gets them all, the others none.
+    pub fn collect(
+        &mut self,
+        len: usize,
+        write: impl FnOnce(DeviceSliceMut<'_, u8>) -> Result<()>,
+    ) -> Result<Vec<u8>> {
+        let is_root = self.is_root();
+        let mut bytes = self.staging.view_mut().slice(..len);
+        bytes.fill(0)?;
+        write(bytes.view_mut())?;
+        // Adding zeros to bytes keeps every bit, which adding them to floats would not.
+        let op = self.comm.reduce_in_place(&mut bytes, ReduceOp::Sum, 0);
+        op.enqueue()?;
+        if is_root {
+            return bytes.to_vec();
+        }
+        // Waiting keeps NCCL's queue short, and gives each tensor its own timeout.
+        bytes.stream().synchronize().map(|()| Vec::new())
+    }
+
+    /// The `len` bytes that rank 0 gives, on every rank's device.
+    pub fn distribute(&mut self, len: usize, given: &[u8]) -> Result<DeviceSlice<'_, u8>> {
+        let is_root = self.is_root();
+        let mut bytes = self.staging.view_mut().slice(..len);
+        if is_root {
+            bytes.copy_from_host(given)?;
+        }
+        self.comm.broadcast_in_place(&mut bytes, 0).wait()?;
+        Ok(bytes.into())
+    }
+
+    pub fn write(&self, file: StateFile, path: &Path) -> Result<()> {
+        // A rank that has failed may have sent garbage, but cannot also get through this.
+        self.ranks().agree(Ok(()))?;
+        let written = self.is_root().then(|| file.write(path));
+        self.ranks().agree(written.unwrap_or(Ok(())))
+    }
+
+    /// Rank 0's file if `check` accepts it, with what that found. Other ranks get the defaults.
+    pub fn read<T: Default>(
+        &self,
+        path: &Path,
+        check: impl FnOnce(&StateFile) -> Result<T>,
+    ) -> Result<(StateFile, T)> {
+        let read = self.is_root().then(|| StateFile::read(path, check));
+        self.ranks().agree(read.unwrap_or(Ok(Default::default())))
+    }
+}

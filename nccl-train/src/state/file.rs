@@ -1,0 +1,194 @@
+//! A safetensors file with a format name, a version and a checksum.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::error::Error as StdError;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::Path;
+
+use nccl::{Error, ErrorKind, Result};
+use safetensors::tensor::Metadata;
+use safetensors::{Dtype, View};
+
+use crate::invalid;
+
+const FORMAT: &str = "nccl-train";
+const VERSION: &str = "1";
+/// The limit of the safetensors format.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+#[derive(Default)]
+pub(crate) struct StateFile {
+    pub notes: BTreeMap<String, String>,
+    pub tensors: BTreeMap<String, Tensor>,
+}
+
+pub(crate) struct Tensor {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub bytes: Vec<u8>,
+}
+
+impl StateFile {
+    pub fn insert(&mut self, name: String, dtype: Dtype, shape: &[usize], bytes: Vec<u8>) {
+        let shape = shape.to_vec();
+        let tensor = Tensor {
+            dtype,
+            shape,
+            bytes,
+        };
+        self.tensors.insert(name, tensor);
+    }
+
+    /// The bytes of the tensor `name`, which must have this type and shape.
+    pub fn expect(&self, name: &str, dtype: Dtype, shape: &[usize]) -> Result<&[u8]> {
+        match self.tensors.get(name) {
+            Some(tensor) if tensor.dtype == dtype && tensor.shape == shape => Ok(&tensor.bytes),
+            Some(tensor) => Err(invalid(format!(
+                "its tensor {name:?} is {} {:?}, but {dtype} {shape:?} is needed",
+                tensor.dtype, tensor.shape
+            ))),
+            None => Err(invalid(format!("it has no tensor {name:?}"))),
+        }
+    }
+
+    /// The bytes of a tensor. They are empty on the ranks that have no file.
+    pub fn bytes(&self, name: &str) -> &[u8] {
+        self.tensors.get(name).map_or(&[], |tensor| &tensor.bytes)
+    }
+
+    /// Whoever opens `path`, also after a crash, finds the old file or all of the new one.
+    pub fn write(mut self, path: &Path) -> Result<()> {
+        self.notes.insert("format".into(), FORMAT.into());
+        self.notes.insert("version".into(), VERSION.into());
+        self.notes.insert("crc32".into(), self.checksum());
+        self.replace(path)
+            .map_err(|why| invalid(format!("cannot write {path:?}: {why}")))
+    }
+
+    fn replace(self, path: &Path) -> Result<(), Box<dyn StdError>> {
+        let folder = path.parent().filter(|folder| *folder != Path::new(""));
+        let mut builder = tempfile::Builder::new();
+        #[cfg(unix)]
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+        let draft = builder
+            .prefix(".nccl-train")
+            .tempfile_in(folder.unwrap_or(Path::new(".")))?
+            .into_temp_path();
+        // safetensors makes a file that only its owner may read, and does not flush it to the disk.
+        let permissions = fs::metadata(&draft)?.permissions();
+        let notes = self.notes.into_iter().collect();
+        safetensors::serialize_to_file(&self.tensors, Some(notes), &draft)?;
+        File::options().write(true).open(&draft)?.sync_all()?;
+        fs::set_permissions(&draft, permissions)?;
+        Ok(draft.persist(path)?)
+    }
+
+    /// Reads `path` and has `check` look at it. A foreign file is refused by its header.
+    pub fn read<T>(path: &Path, check: impl FnOnce(&Self) -> Result<T>) -> Result<(Self, T)> {
+        let file = Self::parse(path).and_then(|file| check(&file).map(|found| (file, found)));
+        file.map_err(|error| Error::new(error.kind(), format!("cannot load {path:?}: {error}")))
+    }
+
+    fn parse(path: &Path) -> Result<Self> {
+        // First, since opening a pipe would wait for a writer.
+        if !fs::metadata(path).map_err(invalid)?.is_file() {
+            return Err(invalid("it is not a file"));
+        }
+        let mut source = File::open(path).map_err(invalid)?;
+        let size = source.metadata().map_err(invalid)?.len();
+        let foreign = || invalid("it is not in the safetensors format, or its header is damaged");
+        let mut prefix = [0; 8];
+        source.read_exact(&mut prefix).map_err(|_| foreign())?;
+        let header_bytes = u64::from_le_bytes(prefix);
+        if header_bytes > MAX_HEADER_BYTES.min(size.saturating_sub(8)) {
+            return Err(foreign());
+        }
+        let header = take(&mut source, header_bytes as usize)?;
+        let header: Metadata = serde_json::from_slice(&header).map_err(|_| foreign())?;
+        let mut file = Self {
+            notes: header.metadata().iter().flat_map(Clone::clone).collect(),
+            tensors: BTreeMap::new(),
+        };
+        file.expect_version()?;
+        let (held, listed) = (size - 8 - header_bytes, header.data_len() as u64);
+        if held != listed {
+            return Err(invalid(format!(
+                "it is damaged: it holds {held} bytes of tensors, but its header lists {listed}"
+            )));
+        }
+        let mut infos = Vec::from_iter(header.tensors());
+        infos.sort_by_key(|(_, info)| info.data_offsets);
+        for (name, info) in infos {
+            let bytes = take(&mut source, info.data_offsets.1 - info.data_offsets.0)?;
+            file.insert(name, info.dtype, &info.shape, bytes);
+        }
+        if file.notes.remove("crc32") != Some(file.checksum()) {
+            return Err(invalid("it is damaged: its checksum is wrong"));
+        }
+        Ok(file)
+    }
+
+    fn expect_version(&self) -> Result<()> {
+        let note = |name: &str| self.notes.get(name).map_or("", String::as_str);
+        if note("format") != FORMAT {
+            return Err(invalid("it holds no state of nccl-train"));
+        }
+        if note("version") != VERSION {
+            let message = format!(
+                "its format has version {:?}, but this nccl-train reads only version {VERSION}",
+                note("version")
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        Ok(())
+    }
+
+    fn checksum(&self) -> String {
+        let mut crc = crc32fast::Hasher::new();
+        let mut add = |bytes: &[u8]| {
+            crc.update(&(bytes.len() as u64).to_le_bytes());
+            crc.update(bytes);
+        };
+        for (name, text) in &self.notes {
+            add(name.as_bytes());
+            add(text.as_bytes());
+        }
+        for (name, tensor) in &self.tensors {
+            add(name.as_bytes());
+            add(tensor.dtype.to_string().as_bytes());
+            for &side in &tensor.shape {
+                add(&(side as u64).to_le_bytes());
+            }
+            add(&tensor.bytes);
+        }
+        format!("{:08x}", crc.finalize())
+    }
+}
+
+fn take(source: &mut File, len: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    (bytes.try_reserve_exact(len)).map_err(|why| Error::new(ErrorKind::OutOfMemory, why))?;
+    bytes.resize(len, 0);
+    source.read_exact(&mut bytes).map_err(invalid)?;
+    Ok(bytes)
+}
+
+impl View for &Tensor {
+    fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    fn data(&self) -> Cow<'_, [u8]> {
+        Cow::Borrowed(&self.bytes)
+    }
+
+    fn data_len(&self) -> usize {
+        self.bytes.len()
+    }
+}

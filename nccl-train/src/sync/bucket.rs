@@ -1,0 +1,108 @@
+//! One flat buffer of gradients, which is on the main stream or, while it is reduced, on its own.
+
+use nccl::{Communicator, DataType, Dyn, DynBuffer, DynSlice, DynSliceMut, ReduceOp, Result};
+use nccl::{Stream, bf16, f16};
+
+use super::layout::Plan;
+use crate::SyncConfig;
+use crate::compression::Reducer;
+use crate::kernels::Kernels;
+use crate::metrics::Meter;
+
+const LOST: &str = "only an error loses a bucket, and nothing is used after one";
+
+pub(crate) struct Bucket {
+    /// The buffer itself changes streams, so no view of it can be on the wrong one.
+    memory: Option<DynBuffer>,
+    /// Where it is reduced.
+    pub side: Stream,
+    pub reducer: Option<Reducer>,
+    /// How many of its parameters may still get a gradient in this step.
+    pub awaited: usize,
+}
+
+impl Bucket {
+    pub fn new(
+        kernels: &Kernels,
+        plan: &Plan,
+        [main, side]: [&Stream; 2],
+        config: &SyncConfig,
+        ranks: usize,
+    ) -> Result<Self> {
+        let (data_type, len) = (plan.data_type, plan.len);
+        let reducer = if config.adds() && len > 0 {
+            Reducer::new(kernels, side, config.compression, data_type, len, ranks)?
+        } else {
+            None
+        };
+        Ok(Self {
+            memory: Some(DynBuffer::zeros_of(main, data_type, len)?),
+            side: side.clone(),
+            reducer,
+            awaited: 0,
+        })
+    }
+
+    pub fn view(&self) -> DynSlice<'_> {
+        self.memory.as_ref().expect(LOST).view()
+    }
+
+    pub fn view_mut(&mut self) -> DynSliceMut<'_> {
+        self.memory.as_mut().expect(LOST).view_mut()
+    }
+
+    pub fn move_to(&mut self, stream: &Stream) -> Result<()> {
+        if let Some(memory) = self.memory.take_if(|memory| memory.stream() != stream) {
+            self.memory = Some(memory.release()?.acquire(stream)?);
+        }
+        Ok(())
+    }
+
+    /// Fills it with what leaves the other ranks' values as they are.
+    pub fn fill_neutral(&mut self, reduction: ReduceOp) -> Result<()> {
+        let value = match reduction {
+            ReduceOp::Prod => 1.0,
+            ReduceOp::Min => f32::INFINITY,
+            ReduceOp::Max => f32::NEG_INFINITY,
+            _ => 0.0,
+        };
+        let mut view = self.view_mut();
+        view.fill(match view.data_type() {
+            DataType::F16 => Dyn::from(f16::from_f32(value)),
+            DataType::BF16 => Dyn::from(bf16::from_f32(value)),
+            DataType::F64 => Dyn::from(f64::from(value)),
+            _ => Dyn::from(value),
+        })
+    }
+
+    /// Moves it to its side stream, and enqueues its reduction there.
+    pub fn start(
+        &mut self,
+        comm: &Communicator,
+        config: &SyncConfig,
+        meter: &mut Meter,
+    ) -> Result<()> {
+        self.move_to(&self.side.clone())?;
+        let _timer = meter.communication(&self.side)?;
+        let view = self.memory.as_mut().expect(LOST).view_mut();
+        let bytes = view.len() * view.data_type().size();
+        if let Some(reducer) = &mut self.reducer {
+            let divisor = match config.reduction {
+                ReduceOp::Avg => comm.size(),
+                _ => 1,
+            };
+            meter.count_gradients(bytes, reducer.payload_bytes());
+            meter.count_collectives(reducer.collectives(), reducer.wire_bytes());
+            return reducer.reduce(comm, view, 1.0 / divisor as f64);
+        }
+        meter.count_gradients(bytes, bytes);
+        let op = if config.sharded {
+            meter.count_ring(comm, bytes, 1);
+            comm.reduce_scatter_in_place(view, config.reduction)
+        } else {
+            meter.count_ring(comm, bytes, 2);
+            comm.all_reduce_in_place(view, config.reduction)
+        };
+        op.enqueue()
+    }
+}

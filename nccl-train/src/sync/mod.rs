@@ -1,0 +1,282 @@
+//! Gradient synchronisation. A step goes through `offer`, `reduce` and `outcome`.
+
+mod bucket;
+pub(crate) mod compare;
+pub(crate) mod layout;
+mod offer;
+mod outcome;
+mod reduce;
+mod tally;
+mod weights;
+
+use std::fmt;
+use std::sync::Arc;
+
+use bucket::Bucket;
+use layout::Layout;
+use nccl::{Communicator, DynSlice, DynSliceMut, Error, ErrorKind, Result, Stream};
+use outcome::Judge;
+pub use reduce::Step;
+use tally::Tally;
+
+use crate::kernels::Kernels;
+use crate::metrics::Meter;
+use crate::ranks::Ranks;
+use crate::{Metrics, Parameter, SyncConfig, invalid};
+
+/// One rank's gradient buckets, and the steps that combine them with the other ranks'.
+///
+/// A step begins with the first gradient that is offered, and ends with [`finish`](Self::finish).
+/// Its results last until the next begins. Parameters are named by their index in
+/// [`parameters`](Self::parameters). Each rank needs a thread or a process of its own.
+///
+/// Views may belong to any stream of the device, which costs events unless it is
+/// [`stream`](Self::stream). After the first step nothing is allocated, and only the calls that
+/// say so wait for the device.
+///
+/// Bad arguments, and calls out of turn, are [`InvalidArgument`](ErrorKind::InvalidArgument) and
+/// change nothing. Any other error is final: all ranks then make a new communicator and a new
+/// `GradientSync`.
+pub struct GradientSync {
+    pub(crate) layout: Arc<Layout>,
+    pub(crate) config: SyncConfig,
+    pub(crate) kernels: Kernels,
+    pub(crate) buckets: Vec<Bucket>,
+    pub(crate) tally: Tally,
+    pub(crate) judge: Judge,
+    meter: Meter,
+    phase: Phase,
+    /// By parameter, in the open step.
+    offers: Vec<Offer>,
+    /// How many buckets the open step has started.
+    started: usize,
+    failure: Option<Error>,
+    sides: Vec<Stream>,
+    stream: Stream,
+    comm: Arc<Communicator>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    /// There is no step, and no result.
+    Blank,
+    Open,
+    Reduced,
+    /// An optimiser has used the gradients.
+    Applied,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Offer {
+    present: bool,
+    ready: bool,
+}
+
+impl GradientSync {
+    /// Allocates buckets for `parameters` on `stream`. All ranks must call it, and it waits for them.
+    ///
+    /// Give the parameters in the order of the forward pass, since buckets fill from the last. If
+    /// the ranks' orders differ, that of rank 0 counts. With overlap, ranks start a bucket at
+    /// different points of their backward pass, so any other collectives in that pass need another
+    /// communicator.
+    ///
+    /// # Errors
+    ///
+    /// On every rank: [`InvalidArgument`](ErrorKind::InvalidArgument), with the parameter or
+    /// setting and the ranks, if one is bad or differs between ranks, and
+    /// [`OutOfMemory`](ErrorKind::OutOfMemory) if any rank has no room. The communicator then still
+    /// works. `stream` must be of its device, and not the per-thread default stream.
+    pub fn new(
+        comm: impl Into<Arc<Communicator>>,
+        stream: &Stream,
+        parameters: impl IntoIterator<Item = Parameter>,
+        config: &SyncConfig,
+    ) -> Result<Self> {
+        let (comm, parameters) = (comm.into(), Vec::from_iter(parameters));
+        let ranks = Ranks {
+            comm: &comm,
+            stream,
+        };
+        // Loading waits for the device, so it must not come behind a collective.
+        let kernels = ranks.agree(Kernels::load(comm.device()))?;
+        let order = compare::common_order(ranks, &parameters, config)?;
+        let shard = if config.sharded {
+            (comm.rank(), comm.size())
+        } else {
+            (0, 1)
+        };
+        let layout = Layout::new(parameters, order, config.bucket_bytes, shard);
+        ranks.agree(Self::allocate(&comm, stream, kernels, layout, config))
+    }
+
+    fn allocate(
+        comm: &Arc<Communicator>,
+        stream: &Stream,
+        kernels: Kernels,
+        layout: Layout,
+        config: &SyncConfig,
+    ) -> Result<Self> {
+        let sides = if config.overlap {
+            let count = config.streams.min(layout.buckets.len());
+            let streams = (0..count).map(|_| Stream::new(stream.device()));
+            streams.collect::<Result<_>>()?
+        } else {
+            vec![stream.clone()]
+        };
+        let buckets = (layout.buckets.iter().zip(sides.iter().cycle()))
+            .map(|(plan, side)| Bucket::new(&kernels, plan, [stream, side], config, comm.size()))
+            .collect::<Result<_>>()?;
+        Ok(Self {
+            tally: Tally::new(stream, layout.order.len())?,
+            judge: Judge::new(&kernels, stream)?,
+            meter: Meter::new(config.timed)?,
+            offers: vec![Offer::default(); layout.order.len()],
+            layout: Arc::new(layout),
+            config: config.clone(),
+            kernels,
+            buckets,
+            phase: Phase::Blank,
+            started: 0,
+            failure: None,
+            sides,
+            stream: stream.clone(),
+            comm: comm.clone(),
+        })
+    }
+
+    /// The communicator.
+    pub fn communicator(&self) -> &Arc<Communicator> {
+        &self.comm
+    }
+
+    /// The main stream, which the views of gradients belong to.
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// The settings.
+    pub fn config(&self) -> &SyncConfig {
+        &self.config
+    }
+
+    /// The parameters, as this rank gave them.
+    pub fn parameters(&self) -> &[Parameter] {
+        &self.layout.parameters
+    }
+
+    /// The index of the parameter called `name`, by a linear search.
+    pub fn index_of(&self, name: &str) -> Option<usize> {
+        self.parameters().iter().position(|p| p.name() == name)
+    }
+
+    /// The indices of the parameters in each bucket, in the order in which the buckets start.
+    pub fn buckets(&self) -> impl ExactSizeIterator<Item = &[usize]> {
+        self.layout.buckets.iter().map(|plan| &plan.members[..])
+    }
+
+    /// Waits for the finished steps, and returns what they cost. It fails if they did.
+    pub fn metrics(&self) -> Result<Metrics> {
+        self.stream.synchronize()?;
+        Ok(self.meter.read())
+    }
+
+    /// Waits for the finished steps, and forgets what they cost. It fails if they did.
+    pub fn reset_metrics(&mut self) -> Result<()> {
+        self.stream.synchronize()?;
+        self.meter.reset();
+        Ok(())
+    }
+
+    pub(crate) fn ranks(&self) -> Ranks<'_> {
+        Ranks {
+            comm: &self.comm,
+            stream: &self.stream,
+        }
+    }
+
+    /// Checks a view or `None` for each parameter, and returns the stream of the views.
+    fn expect_each<'a>(
+        &self,
+        what: &str,
+        views: impl ExactSizeIterator<Item = Option<DynSlice<'a>>>,
+    ) -> Result<Stream> {
+        let (given, needed) = (views.len(), self.parameters().len());
+        if given != needed {
+            return Err(invalid(format!(
+                "{given} {what}s were given for {needed} parameters"
+            )));
+        }
+        let mut shared = None;
+        for (parameter, view) in self.parameters().iter().zip(views) {
+            let Some(view) = view else { continue };
+            parameter.expect(what, view, &self.stream)?;
+            if *shared.get_or_insert(view.stream()) != view.stream() {
+                return Err(invalid(format!(
+                    "the {what} of {:?} belongs to another stream than those before it",
+                    parameter.name()
+                )));
+            }
+        }
+        Ok(shared.unwrap_or(&self.stream).clone())
+    }
+
+    fn expect_intact(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Also asks the communicator: a stream that was recovered no longer knows of its garbage.
+    fn expect_healthy(&self) -> Result<()> {
+        self.expect_intact()?;
+        self.comm.check()
+    }
+
+    pub(crate) fn expect_between_steps(&self, call: &str) -> Result<()> {
+        self.expect_healthy()?;
+        if self.phase == Phase::Open {
+            return Err(invalid(format!(
+                "{call} cannot run in the middle of a step; finish the step first"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Runs `work`, which cannot be undone or repeated if it stops halfway.
+    pub(crate) fn irrevocably<R>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<R>,
+    ) -> Result<R> {
+        work(self).map_err(|error| {
+            let failure = if error.is_fatal() {
+                error
+            } else {
+                let message = format!("gradient synchronisation stopped halfway: {error}");
+                Error::new(ErrorKind::Aborted, message)
+            };
+            self.failure.insert(failure).clone()
+        })
+    }
+}
+
+/// Runs `work` on `memory` as a view of `stream`, which may be its own.
+pub(crate) fn on_stream(
+    stream: &Stream,
+    memory: DynSliceMut<'_>,
+    work: impl FnOnce(DynSliceMut<'_>) -> Result<()>,
+) -> Result<()> {
+    let home = memory.stream();
+    if home == stream {
+        return work(memory);
+    }
+    home.overlap(stream, |overlap| work(overlap.lend_mut(memory)?))
+}
+
+impl fmt::Debug for GradientSync {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GradientSync")
+            .field("communicator", &self.comm)
+            .field("parameters", &self.parameters().len())
+            .field("buckets", &self.buckets.len())
+            .field("config", &self.config)
+            .finish_non_exhaustive()
+    }
+}

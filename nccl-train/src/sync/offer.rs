@@ -1,0 +1,170 @@
+//! Taking this rank's gradients, in any order.
+
+use nccl::{AnyElement, DeviceSlice, DynSlice, DynSliceMut, Result};
+
+use super::{GradientSync, Offer, Phase, on_stream};
+use crate::invalid;
+use crate::kernels::Transfer;
+
+/// These begin a step if none is open. None waits for the device, but the first collective of a
+/// kind waits on the host for the other ranks to connect.
+impl GradientSync {
+    /// Adds `gradient` to that of parameter `index`, and sends nothing. Use it for every
+    /// micro-batch but the last.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) for a wrong index, length, type or
+    /// device, or if the parameter is already ready in this step.
+    pub fn accumulate<'a, T: AnyElement>(
+        &mut self,
+        index: usize,
+        gradient: impl Into<DeviceSlice<'a, T>>,
+    ) -> Result<()> {
+        let gradient = gradient.into().into_dyn();
+        self.expect_unready(index)?;
+        self.parameters()[index].expect("gradient", gradient, &self.stream)?;
+        self.open();
+        self.irrevocably(|sync| {
+            let place = &sync.layout.places[index];
+            let storage = sync.buckets[place.bucket].view_mut();
+            let adds = std::mem::replace(&mut sync.offers[index].present, true);
+            on_stream(gradient.stream(), storage, |storage| {
+                let mut storage = storage.slice(place.range.clone());
+                if adds {
+                    sync.kernels.cast(gradient, storage, transfer(true))
+                } else {
+                    storage.copy_from(gradient)
+                }
+            })
+        })
+    }
+
+    /// [`accumulate`](Self::accumulate), then [`ready`](Self::ready): what a backward hook calls.
+    pub fn submit<'a, T: AnyElement>(
+        &mut self,
+        index: usize,
+        gradient: impl Into<DeviceSlice<'a, T>>,
+    ) -> Result<()> {
+        self.accumulate(index, gradient)?;
+        self.ready(index)
+    }
+
+    /// [`accumulate`](Self::accumulate) for every parameter that has `Some`, in a few launches.
+    /// The views must belong to one stream, and no parameter may be ready.
+    pub fn accumulate_all(&mut self, gradients: &[Option<DynSlice<'_>>]) -> Result<()> {
+        self.take_all(gradients, false)
+    }
+
+    /// [`accumulate_all`](Self::accumulate_all), starting each bucket once it is filled. Only
+    /// [`finish`](Self::finish) is left to call.
+    pub fn submit_all(&mut self, gradients: &[Option<DynSlice<'_>>]) -> Result<()> {
+        self.take_all(gradients, true)
+    }
+
+    /// The place of parameter `index` in its bucket, to compute its gradient in with no copy. The
+    /// parameter then has a gradient in this step. The address never changes.
+    ///
+    /// It holds what this step has put there. If that is nothing, it holds leftovers: overwrite
+    /// them all, or call [`zero`](Self::zero) first. It is refused once the parameter is ready.
+    pub fn gradient_mut(&mut self, index: usize) -> Result<DynSliceMut<'_>> {
+        self.expect_unready(index)?;
+        self.open();
+        self.offers[index].present = true;
+        let place = &self.layout.places[index];
+        let bucket = self.buckets[place.bucket].view_mut();
+        Ok(bucket.slice(place.range.clone()))
+    }
+
+    /// Declares that the bucket holds this step's final gradient of parameter `index`, once the
+    /// main stream's work so far is done. A bucket starts when all its parameters are ready and
+    /// the buckets before it have started. A second call in one step is refused.
+    pub fn ready(&mut self, index: usize) -> Result<()> {
+        self.conclude(index, true)
+    }
+
+    /// Like [`ready`](Self::ready), for a parameter that gets no gradient beyond what was
+    /// accumulated. Without it, the parameter's bucket and all later ones wait for
+    /// [`finish`](Self::finish).
+    pub fn unused(&mut self, index: usize) -> Result<()> {
+        self.conclude(index, false)
+    }
+
+    /// Fills the buckets with zeros, and forgets what this step has accumulated. It is refused if a
+    /// parameter is ready.
+    pub fn zero(&mut self) -> Result<()> {
+        (0..self.offers.len()).try_for_each(|index| self.expect_unready(index))?;
+        self.open();
+        self.offers.fill(Offer::default());
+        self.irrevocably(|sync| {
+            let mut buckets = sync.buckets.iter_mut();
+            buckets.try_for_each(|bucket| bucket.view_mut().as_bytes().fill(0))
+        })
+    }
+
+    fn take_all(&mut self, gradients: &[Option<DynSlice<'_>>], last: bool) -> Result<()> {
+        (0..self.offers.len()).try_for_each(|index| self.expect_unready(index))?;
+        let stream = self.expect_each("gradient", gradients.iter().copied())?;
+        self.open();
+        self.irrevocably(|sync| {
+            let layout = sync.layout.clone();
+            for (bucket, plan) in layout.buckets.iter().enumerate() {
+                on_stream(&stream, sync.buckets[bucket].view_mut(), |mut storage| {
+                    [false, true].into_iter().try_for_each(|adds| {
+                        let parts = (plan.members.iter())
+                            .filter(|&&i| gradients[i].is_some() && sync.offers[i].present == adds)
+                            .map(|&i| (layout.places[i].range.clone(), gradients[i]));
+                        sync.kernels.pack(storage.view_mut(), parts, transfer(adds))
+                    })
+                })?;
+                for &index in &plan.members {
+                    sync.offers[index].present |= gradients[index].is_some();
+                    sync.offers[index].ready = last;
+                }
+                if last {
+                    sync.buckets[bucket].awaited = 0;
+                    sync.start_ready_buckets()?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn conclude(&mut self, index: usize, present: bool) -> Result<()> {
+        self.expect_unready(index)?;
+        self.open();
+        self.offers[index].present |= present;
+        self.offers[index].ready = true;
+        self.buckets[self.layout.places[index].bucket].awaited -= 1;
+        self.irrevocably(Self::start_ready_buckets)
+    }
+
+    fn expect_unready(&self, index: usize) -> Result<()> {
+        self.expect_intact()?;
+        let name = self.layout.parameter(index)?.name();
+        if self.phase == Phase::Open && self.offers[index].ready {
+            return Err(invalid(format!(
+                "the gradient of {name:?} is already ready in this step; finish the step, or accumulate all but the last micro-batch"
+            )));
+        }
+        Ok(())
+    }
+
+    pub(super) fn open(&mut self) {
+        if std::mem::replace(&mut self.phase, Phase::Open) == Phase::Open {
+            return;
+        }
+        self.started = 0;
+        self.offers.fill(Offer::default());
+        for (bucket, plan) in self.buckets.iter_mut().zip(&self.layout.buckets) {
+            bucket.awaited = plan.members.len();
+        }
+    }
+}
+
+fn transfer(accumulate: bool) -> Transfer<'static> {
+    Transfer {
+        accumulate,
+        ..Transfer::default()
+    }
+}

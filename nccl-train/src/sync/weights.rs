@@ -1,0 +1,147 @@
+//! Collectives on the parameters' own values, which travel in the buckets.
+
+use nccl::{DataType, DeviceBuffer, DynBuffer, ReduceOp, Result, Stream};
+
+use super::{GradientSync, Phase, on_stream};
+use crate::kernels::Transfer;
+use crate::{Weight, invalid};
+
+/// `weights` holds the values of each parameter, by index, all on one stream. All ranks must make
+/// these calls alike, between steps. None waits for the device.
+impl GradientSync {
+    /// Gives every rank the weights of `root`. The results of the last step are gone afterwards.
+    pub fn broadcast_parameters(&mut self, weights: &mut [impl Weight], root: usize) -> Result<()> {
+        self.expect_between_steps("broadcast_parameters")?;
+        let stream = self.expect_weights(weights)?;
+        if root >= self.comm.size() {
+            return Err(invalid(format!(
+                "the root is {root}, but there are only {} ranks",
+                self.comm.size()
+            )));
+        }
+        self.phase = Phase::Blank;
+        self.irrevocably(|sync| {
+            (0..sync.buckets.len()).try_for_each(|bucket| {
+                if sync.comm.rank() == root {
+                    sync.pack(bucket, weights, &stream, false)?;
+                }
+                let view = sync.buckets[bucket].view_mut();
+                sync.comm.broadcast_in_place(view, root).enqueue()?;
+                sync.unpack(bucket, weights, &stream)
+            })
+        })
+    }
+
+    /// Replaces the weights by their mean over the ranks, as local SGD does. It is never compressed,
+    /// and 16-bit weights are summed in a temporary buffer of `f32`. The results of the last step
+    /// are gone afterwards.
+    pub fn average_parameters(&mut self, weights: &mut [impl Weight]) -> Result<()> {
+        self.expect_between_steps("average_parameters")?;
+        let stream = self.expect_weights(weights)?;
+        let is_narrow = |data_type: DataType| data_type.size() < size_of::<f32>();
+        let narrow = (self.layout.buckets.iter()).filter(|plan| is_narrow(plan.data_type));
+        let longest = narrow.map(|plan| plan.len).max().unwrap_or(0);
+        let mut wide = DeviceBuffer::<f32>::zeros(&self.stream, longest)?;
+        self.phase = Phase::Blank;
+        self.irrevocably(|sync| {
+            (0..sync.buckets.len()).try_for_each(|bucket| {
+                sync.pack(bucket, weights, &stream, false)?;
+                let (view, plain) = (sync.buckets[bucket].view_mut(), Transfer::default());
+                if is_narrow(view.data_type()) {
+                    let mut wide = wide.view_mut().slice(..view.len()).into_dyn();
+                    sync.kernels.cast(view.view(), wide.view_mut(), plain)?;
+                    let op = sync.comm.all_reduce_in_place(&mut wide, ReduceOp::Avg);
+                    op.enqueue()?;
+                    sync.kernels.cast(wide.view(), view, plain)?;
+                } else {
+                    let op = sync.comm.all_reduce_in_place(view, ReduceOp::Avg);
+                    op.enqueue()?;
+                }
+                sync.unpack(bucket, weights, &stream)
+            })
+        })
+    }
+
+    /// A new buffer for each parameter, on the stream of the weights, with every rank's values in
+    /// rank order. That stream must be able to own buffers.
+    pub fn all_gather_parameters(&mut self, weights: &[impl Weight]) -> Result<Vec<DynBuffer>> {
+        self.expect_between_steps("all_gather_parameters")?;
+        let stream = self.expect_weights(weights)?;
+        let mut gathered = (self.parameters().iter())
+            .map(|p| {
+                let len = p.len().saturating_mul(self.comm.size());
+                DynBuffer::zeros_of(&stream, p.data_type(), len)
+            })
+            .collect::<Result<Vec<_>>>()?;
+        self.irrevocably(|sync| {
+            sync.layout.order.iter().try_for_each(|&index| {
+                let (own, all) = (weights[index].values(), &mut gathered[index]);
+                sync.comm.all_gather(own, all).enqueue()
+            })
+        })?;
+        Ok(gathered)
+    }
+
+    /// Completes the weights, of which each rank has updated its share.
+    pub(crate) fn gather_shares(
+        &mut self,
+        weights: &mut [impl Weight],
+        stream: &Stream,
+    ) -> Result<()> {
+        for bucket in 0..self.buckets.len() {
+            self.pack(bucket, weights, stream, true)?;
+            let view = self.buckets[bucket].view_mut();
+            let bytes = view.len() * view.data_type().size();
+            self.meter.count_ring(&self.comm, bytes, 1);
+            let timers = (
+                self.meter.exposed(&self.stream)?,
+                self.meter.communication(&self.stream)?,
+            );
+            self.comm.all_gather_in_place(view).enqueue()?;
+            drop(timers);
+            self.unpack(bucket, weights, stream)?;
+        }
+        Ok(())
+    }
+
+    /// Returns the stream of the weights.
+    pub(crate) fn expect_weights(&self, weights: &[impl Weight]) -> Result<Stream> {
+        self.expect_each("weight", weights.iter().map(|weight| Some(weight.values())))
+    }
+
+    fn pack(
+        &mut self,
+        bucket: usize,
+        weights: &[impl Weight],
+        stream: &Stream,
+        only_share: bool,
+    ) -> Result<()> {
+        let parts = self.layout.buckets[bucket].members.iter().map(|&index| {
+            let values = weights[index].values();
+            if only_share {
+                let (own, place) = self.layout.share_of(index);
+                (place, Some(values.slice(own)))
+            } else {
+                (self.layout.places[index].range.clone(), Some(values))
+            }
+        });
+        on_stream(stream, self.buckets[bucket].view_mut(), |bucket| {
+            self.kernels.pack(bucket, parts, Transfer::default())
+        })
+    }
+
+    fn unpack(
+        &mut self,
+        bucket: usize,
+        weights: &mut [impl Weight],
+        stream: &Stream,
+    ) -> Result<()> {
+        let parts = (self.layout.places.iter().zip(weights))
+            .filter(|(place, _)| place.bucket == bucket)
+            .map(|(place, weight)| (place.range.start, weight.values_mut()));
+        on_stream(stream, self.buckets[bucket].view_mut(), |bucket| {
+            self.kernels
+                .unpack(bucket.view(), parts, Transfer::default())
+        })
+    }
+}
