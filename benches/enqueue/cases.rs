@@ -6,46 +6,42 @@
 use std::array;
 use std::hint::black_box;
 
-use nccl::{ReduceOp::Sum, group};
+use nccl::{DeviceBuffer, DynBuffer, ReduceOp::Sum, Stream, group};
 use nccl_sys::{Library, ncclFloat32, ncclSuccess, ncclSum};
 
-use crate::rig::{Cost, Rig};
+use crate::rig::{Cost, Meters, Rig};
 
 pub struct Case {
-    pub key: &'static str,
     pub label: &'static str,
-    /// Whether the benchmark fails if this case is over budget.
-    pub bounded: bool,
+    /// The most instructions per op over the raw call, if the benchmark fails on this case.
+    pub limit: Option<u32>,
     /// Issues this many ops.
-    pub run: fn(&Rig, usize) -> Cost,
+    pub run: fn(usize) -> Cost,
 }
 
-pub const RAW: Case = Case {
-    key: "raw",
-    label: "raw ncclAllReduce",
-    bounded: false,
-    run: raw,
-};
+impl Case {
+    pub const fn shown(label: &'static str, run: fn(usize) -> Cost) -> Self {
+        let limit = None;
+        Self { label, limit, run }
+    }
 
-pub const CASES: [Case; 3] = [
-    Case {
-        key: "all_reduce",
-        label: "all_reduce",
-        bounded: true,
-        run: out_of_place,
-    },
-    Case {
-        key: "in_place",
-        label: "all_reduce_in_place",
-        bounded: false,
-        run: in_place,
-    },
-    Case {
-        key: "group",
-        label: "in place, in a group of 16",
-        bounded: false,
-        run: grouped,
-    },
+    const fn within(limit: u32, label: &'static str, run: fn(usize) -> Cost) -> Self {
+        let limit = Some(limit);
+        Self { label, limit, run }
+    }
+}
+
+/// The first is what the others are compared with.
+pub const CASES: [Case; 9] = [
+    Case::shown("raw ncclAllReduce", raw),
+    Case::within(100, "all_reduce", out_of_place),
+    Case::within(100, "all_reduce_in_place", in_place),
+    Case::within(100, "in place, in a group of 16", grouped),
+    Case::within(100, "send, recv", transfers),
+    Case::within(125, "send, recv, in a group of 16", grouped_transfers),
+    Case::within(125, "all_reduce, run-time type", dynamic),
+    Case::within(125, "in place, changing stream", two_streams),
+    Case::shown("all_to_all (general path)", general),
 ];
 
 /// The function inside which callgrind counts.
@@ -60,17 +56,18 @@ fn enqueue_bench_measured(work: &mut dyn FnMut()) {
 }
 
 /// Issues `ops` ops, `per_turn` at a time, after a first turn that is not measured.
-fn measure(rig: &Rig, ops: usize, per_turn: usize, mut turn: impl FnMut()) -> Cost {
+pub fn measure(meters: &Meters, ops: usize, per_turn: usize, mut turn: impl FnMut()) -> Cost {
     let mut repeat = |turns: usize| (0..turns).for_each(|_| turn());
     // One copy of the loop serves both, so the turn is inlined as it is at a user's one call site.
     let repeat: &mut dyn FnMut(usize) = black_box(&mut repeat);
     repeat(1);
-    let cost = rig.cost_of(|| enqueue_bench_measured(&mut || repeat(ops / per_turn)));
+    let cost = meters.cost_of(|| enqueue_bench_measured(&mut || repeat(ops / per_turn)));
     assert_eq!(cost.ops, ops, "not every op reached the library");
     cost
 }
 
-fn raw(rig: &Rig, ops: usize) -> Cost {
+fn raw(ops: usize) -> Cost {
+    let rig = Rig::new();
     // SAFETY: the mock has no initialiser, and its functions have NCCL's signatures.
     let library = unsafe { Library::open(Rig::libnccl()) }.unwrap();
     let all_reduce = library.api().ncclAllReduce.unwrap();
@@ -81,7 +78,7 @@ fn raw(rig: &Rig, ops: usize) -> Cost {
         src.len(),
     );
     let (comm, stream) = (rig.comm.as_raw().cast(), rig.stream.as_raw().cast());
-    measure(rig, ops, 1, move || {
+    measure(&rig.meters, ops, 1, move || {
         let (comm, from, to, op) = (
             black_box(comm),
             black_box(from),
@@ -94,10 +91,11 @@ fn raw(rig: &Rig, ops: usize) -> Cost {
     })
 }
 
-fn out_of_place(rig: &Rig, ops: usize) -> Cost {
+fn out_of_place(ops: usize) -> Cost {
+    let rig = Rig::new();
     let comm = &rig.comm;
     let (src, mut dst) = (rig.buffer(), rig.buffer());
-    measure(rig, ops, 1, move || {
+    measure(&rig.meters, ops, 1, move || {
         black_box(comm)
             .all_reduce(black_box(&src), black_box(&mut dst), black_box(Sum))
             .enqueue()
@@ -105,10 +103,11 @@ fn out_of_place(rig: &Rig, ops: usize) -> Cost {
     })
 }
 
-fn in_place(rig: &Rig, ops: usize) -> Cost {
+fn in_place(ops: usize) -> Cost {
+    let rig = Rig::new();
     let comm = &rig.comm;
     let mut buffer = rig.buffer();
-    measure(rig, ops, 1, move || {
+    measure(&rig.meters, ops, 1, move || {
         black_box(comm)
             .all_reduce_in_place(black_box(&mut buffer), black_box(Sum))
             .enqueue()
@@ -116,11 +115,77 @@ fn in_place(rig: &Rig, ops: usize) -> Cost {
     })
 }
 
-fn grouped(rig: &Rig, ops: usize) -> Cost {
+fn grouped(ops: usize) -> Cost {
+    let rig = Rig::new();
     let comm = &rig.comm;
     let mut buffers: [_; 16] = array::from_fn(|_| rig.buffer());
-    measure(rig, ops, buffers.len(), move || {
+    measure(&rig.meters, ops, buffers.len(), move || {
         let op = |buffer| black_box(comm).all_reduce_in_place(black_box(buffer), black_box(Sum));
         group(buffers.iter_mut().map(op)).unwrap();
+    })
+}
+
+fn transfers(ops: usize) -> Cost {
+    let rig = Rig::new();
+    let comm = &rig.comm;
+    let (src, mut dst) = (rig.buffer(), rig.buffer());
+    measure(&rig.meters, ops, 2, move || {
+        let send = black_box(comm).send(black_box(&src), black_box(1));
+        send.enqueue().unwrap();
+        let recv = black_box(comm).recv(black_box(&mut dst), black_box(1));
+        recv.enqueue().unwrap();
+    })
+}
+
+fn grouped_transfers(ops: usize) -> Cost {
+    let rig = Rig::new();
+    let comm = &rig.comm;
+    let mut buffers: [_; 16] = array::from_fn(|_| rig.buffer());
+    measure(&rig.meters, ops, buffers.len(), move || {
+        let ops = buffers
+            .iter_mut()
+            .enumerate()
+            .map(|(i, buffer)| match i % 2 {
+                0 => black_box(comm).send(black_box(&*buffer), black_box(1)),
+                _ => black_box(comm).recv(black_box(buffer), black_box(1)),
+            });
+        group(ops).unwrap();
+    })
+}
+
+fn dynamic(ops: usize) -> Cost {
+    let rig = Rig::new();
+    let comm = &rig.comm;
+    let (src, mut dst) = (DynBuffer::from(rig.buffer()), DynBuffer::from(rig.buffer()));
+    measure(&rig.meters, ops, 1, move || {
+        black_box(comm)
+            .all_reduce(black_box(&src), black_box(&mut dst), black_box(Sum))
+            .enqueue()
+            .unwrap();
+    })
+}
+
+/// Every op is on another stream than the one before.
+fn two_streams(ops: usize) -> Cost {
+    let rig = Rig::new();
+    let (comm, side) = (&rig.comm, Stream::new(rig.stream.device()).unwrap());
+    let mut buffers = [rig.buffer(), DeviceBuffer::zeros(&side, 1024).unwrap()];
+    measure(&rig.meters, ops, buffers.len(), move || {
+        for buffer in &mut buffers {
+            black_box(comm)
+                .all_reduce_in_place(black_box(buffer), black_box(Sum))
+                .enqueue()
+                .unwrap();
+        }
+    })
+}
+
+fn general(ops: usize) -> Cost {
+    let rig = Rig::new();
+    let comm = &rig.comm;
+    let (src, mut dst) = (rig.buffer(), rig.buffer());
+    measure(&rig.meters, ops, 1, move || {
+        let op = black_box(comm).all_to_all(black_box(&src), black_box(&mut dst));
+        op.enqueue().unwrap();
     })
 }

@@ -2,7 +2,7 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use nccl::{Communicator, Config, DeviceBuffer, Runtime, Stream};
 
@@ -34,14 +34,19 @@ unsafe impl GlobalAlloc for Counting {
 pub struct Rig {
     pub comm: Communicator,
     pub stream: Stream,
+    pub meters: Meters,
+}
+
+/// The call counters of two mocks, which stay loaded while this lives.
+pub struct Meters {
     nccl: Calls,
-    cudart: Calls,
+    cuda: Calls,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Cost {
     pub allocations: usize,
-    pub cudart_calls: usize,
+    pub cuda_calls: usize,
     /// The operations that reached NCCL.
     pub ops: usize,
 }
@@ -59,21 +64,29 @@ impl Rig {
         Self {
             comm: Communicator::init(&device, &id, 0, 2, &Config::default()).unwrap(),
             stream: Stream::new(&device).unwrap(),
-            nccl: Calls::of(libnccl),
-            cudart: Calls::of(libcudart),
+            meters: Meters::of(&libnccl, &libcudart),
         }
     }
 
     pub fn buffer(&self) -> DeviceBuffer<f32> {
         DeviceBuffer::zeros(&self.stream, 1024).unwrap()
     }
+}
+
+impl Meters {
+    pub fn of(nccl: &Path, cuda: &Path) -> Self {
+        Self {
+            nccl: Calls::of(nccl),
+            cuda: Calls::of(cuda),
+        }
+    }
 
     pub fn cost_of(&self, work: impl FnOnce()) -> Cost {
-        let before = (ALLOCATIONS.get(), self.cudart.get(), self.nccl.get());
+        let before = (ALLOCATIONS.get(), self.cuda.get(), self.nccl.get());
         work();
         Cost {
             allocations: ALLOCATIONS.get() - before.0,
-            cudart_calls: self.cudart.get() - before.1,
+            cuda_calls: self.cuda.get() - before.1,
             ops: self.nccl.get() - before.2,
         }
     }

@@ -36,6 +36,11 @@ impl Mock {
         Self::new("libcudart.so.12", include_str!("cudart.c"))
     }
 
+    /// A CUDA driver, with as much as cudarc needs for a collective.
+    pub fn cuda() -> Self {
+        Self::new("libcuda.so", include_str!("cuda.c"))
+    }
+
     pub fn name(&self) -> &'static str {
         self.name
     }

@@ -62,6 +62,10 @@ int ncclCommInitRankConfig(Comm **comm, int size, UniqueId id, int rank, void *c
   return create(comm, rank, size);
 }
 
+int ncclCommInitRank(Comm **comm, int size, UniqueId id, int rank) {
+  return ncclCommInitRankConfig(comm, size, id, rank, NULL);
+}
+
 int ncclCommShrink(Comm *parent, int *exclude, int count, Comm **comm, void *config, int flags) {
   if (SHRINK_RESULT != SUCCESS) return SHRINK_RESULT;
   int rank = parent->rank;

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
 use super::Turn;
-use crate::op::Signature;
+use crate::op::{Packed, Signature};
 
 const SLOTS: usize = 1024;
 
@@ -42,6 +42,7 @@ impl Recorder {
         }
     }
 
+    #[inline]
     pub fn last(&self) -> u64 {
         self.last.load(Acquire)
     }
@@ -59,7 +60,7 @@ impl Recorder {
     pub fn push_plain(
         &self,
         _: &Turn<'_>,
-        (site, count, packed): (&'static Location<'static>, usize, u64),
+        (site, count, packed): (&'static Location<'static>, usize, Packed),
         number: u64,
         stream_id: u64,
     ) -> u64 {
@@ -68,7 +69,7 @@ impl Recorder {
         slot.site
             .store(std::ptr::from_ref(site).cast_mut(), Release);
         slot.count.store(count, Release);
-        slot.packed.store(packed, Release);
+        slot.packed.store(packed.word(), Release);
         slot.stream_id.store(stream_id, Release);
         slot.number.store(number, Release);
         self.last.store(sequence, Release);
@@ -98,7 +99,7 @@ impl Recorder {
             // SAFETY: the pointer is null or was made from a `&'static Location`.
             let site = unsafe { slot.site.load(Acquire).as_ref() }?;
             let counts = [&slot.count, &slot.detail].map(|word| word.load(Acquire));
-            let signature = Signature::unpack(slot.packed.load(Acquire), counts, site)?;
+            let signature = Packed::from_word(slot.packed.load(Acquire))?.unpack(counts, site);
             Some(Entry {
                 sequence,
                 signature,

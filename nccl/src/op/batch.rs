@@ -76,7 +76,8 @@ pub(super) fn submit(calls: &[Call<'_>], watch: bool) -> Result<Option<Event>> {
         .map_err(|error| first.blame(error))?;
     let mut batch = Batch::lock(calls)?;
     agreement::seek_approval(calls, &batch.members)?;
-    let launches = batch.prepare()?;
+    let mut launches = SmallVec::new();
+    batch.prepare(&mut launches)?;
     for member in &mut batch.members {
         member.mark_start(watch, calls)?;
     }
@@ -193,9 +194,9 @@ impl<'a, 'b> Batch<'a, 'b> {
         &mut self.members[index].turn
     }
 
-    /// Does all that can fail without harm, before the first op is issued.
-    pub fn prepare(&mut self) -> Result<SmallVec<[Launch; 16]>> {
-        let mut launches = SmallVec::new();
+    /// Does all that can fail without harm, before the first op is issued. The launches are
+    /// too large to return.
+    pub fn prepare(&mut self, launches: &mut SmallVec<[Launch; 16]>) -> Result<()> {
         for call in self.calls {
             let index = self.index(call);
             launches.push(
@@ -204,7 +205,7 @@ impl<'a, 'b> Batch<'a, 'b> {
                     .map_err(|error| call.blame(error))?,
             );
         }
-        Ok(launches)
+        Ok(())
     }
 
     /// Hands the calls with these indices to NCCL, until one fails.

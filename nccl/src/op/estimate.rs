@@ -44,7 +44,8 @@ pub fn estimate<'a>(ops: impl IntoIterator<Item = Op<'a>>) -> Result<Duration> {
     let context = first.core.context();
     let mut entered = context.enter().map_err(|error| first.blame(error))?;
     let mut batch = Batch::lock(&calls)?;
-    let launches = batch.prepare()?;
+    let mut launches = Default::default();
+    batch.prepare(&mut launches)?;
 
     let (libs, mut total) = (first.core.libs(), Duration::ZERO);
     for round in rounds(&calls, &batch) {
@@ -86,7 +87,7 @@ fn rounds(calls: &[Call<'_>], batch: &Batch<'_, '_>) -> Vec<Vec<usize>> {
         let mut own: Vec<_> = (0..calls.len())
             .filter(|&i| Arc::ptr_eq(calls[i].core, core) && calls[i].signature.count > 0)
             .collect();
-        own.sort_by_key(|&i| (calls[i].signature.pack(), calls[i].signature.count));
+        own.sort_by_key(|&i| (calls[i].signature.pack().word(), calls[i].signature.count));
         let mut rest = &own[..];
         let mut number = 0;
         while let [smallest, others @ ..] = rest {

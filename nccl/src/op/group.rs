@@ -8,11 +8,12 @@ use smallvec::SmallVec;
 
 use super::batch::{self, Issued};
 use super::issue::Launch;
-use super::{Call, Op, OpKind, Signature, shortcut};
+use super::signature::Packed;
+use super::{Call, Op, OpKind, shortcut};
 use crate::comm::{Core, Turn};
 use crate::native::{NcclFailure, Ptr, nccl};
 use crate::stream::StreamState;
-use crate::{DataType, ReduceOp, ReductionKind, Result, Stream};
+use crate::{Result, Stream};
 
 /// Enqueues ops together: sends with their receives, the ranks that one thread drives, or many
 /// small collectives in one launch. They may run in any order, so none can use another's output.
@@ -41,9 +42,11 @@ pub fn group<'a>(ops: impl IntoIterator<Item = Op<'a>>) -> Result<()> {
     group.enqueue()
 }
 
+type Place<'a> = (&'a Arc<Core>, &'a Stream);
+
 /// The ops of a group, in order: a run of plain ones that share their place, then all the rest.
 struct Collected<'a> {
-    place: Option<(&'a Arc<Core>, &'a Stream)>,
+    place: Option<Place<'a>>,
     /// The addresses of the place while the run can grow, else null.
     open: (*const Core, *const StreamState),
     run: SmallVec<[Plain; 64]>,
@@ -57,45 +60,33 @@ struct Plain {
     recv: *mut u8,
     count: usize,
     site: &'static Location<'static>,
-    packed: u64,
-    other_rank: u32,
-    kind: OpKind,
-    data_type: DataType,
-    /// `Sum` if the op does not reduce.
-    op: ReduceOp,
-    reduces: bool,
+    packed: Packed,
 }
 
 impl Plain {
     #[inline(always)]
     fn of(call: &Call<'_>) -> Option<Self> {
-        let signature = &call.signature;
-        Some(Self {
-            op: call.plain_operator()?,
+        call.is_plain().then(|| Self {
             send: call.send.0,
             recv: call.recv.0,
-            count: signature.count,
-            site: signature.site,
-            packed: signature.pack(),
-            other_rank: signature.other_rank,
-            kind: signature.kind,
-            data_type: signature.data_type,
-            reduces: signature.reduction.is_some(),
+            count: call.signature.count,
+            site: call.signature.site,
+            packed: call.signature.pack(),
         })
     }
 
     #[inline(always)]
-    fn at<'a>(&self, (core, stream): (&'a Arc<Core>, &'a Stream)) -> Call<'a> {
-        let signature = Signature {
-            kind: self.kind,
-            data_type: self.data_type,
-            reduction: self.reduces.then_some(ReductionKind::BuiltIn(self.op)),
-            other_rank: self.other_rank,
-            count: self.count,
-            detail: 0,
-            site: self.site,
-        };
+    fn at<'a>(&self, (core, stream): Place<'a>) -> Call<'a> {
+        let signature = self.packed.unpack([self.count, 0], self.site);
         Call::new(core, stream, Ptr(self.send), Ptr(self.recv), signature)
+    }
+
+    /// Counts and records the op. `kind` is its own, given so that it can be a constant.
+    #[inline(always)]
+    fn record(&self, kind: OpKind, core: &Core, turn: &mut Turn<'_>, stream_id: u64) {
+        let number = turn.tally.count_plain(kind, self.packed.other_rank);
+        let words = (self.site, self.count, self.packed);
+        core.recorder.push_plain(turn, words, number, stream_id);
     }
 }
 
@@ -154,29 +145,40 @@ impl<'a> Collected<'a> {
 }
 
 /// `None` if the ops need the general path. Nothing has happened then.
-fn try_shortcut(place: (&Arc<Core>, &Stream), run: &[Plain]) -> Option<Result<()>> {
+fn try_shortcut(place: Place<'_>, run: &[Plain]) -> Option<Result<()>> {
     let (core, stream) = (&**place.0, &*place.1.state);
     let mut turn = shortcut::enter(core, stream)?;
-    let libs = core.libs();
+    let (libs, handle, stream_id) = (core.libs(), turn.handle(), stream.id);
     // SAFETY: takes no arguments, and is ended below.
     unsafe { nccl!(libs, ncclGroupStart()) }.ok()?;
-    let mut sequence = 0;
-    for plain in run {
-        let number = turn.tally.count_plain(plain.kind, plain.other_rank);
-        let words = (plain.site, plain.count, plain.packed);
-        sequence = core.recorder.push_plain(&turn, words, number, stream.id);
-    }
-    turn.shortcut.announce(sequence);
+    let last = core.recorder.last() + run.len() as u64;
+    turn.shortcut.announce(last);
     let mut issued = Issued::new();
-    for plain in run {
-        let op = core.ready.operator(plain.op);
-        let launch = Launch::plain(&plain.at(place), turn.handle(), op);
-        // SAFETY: the buffers fit the op, and the turn keeps the handle live. The stream is on the
-        // communicator's device, which is current.
-        if let Err(failure) = unsafe { launch.native(libs, plain.kind) }
+    let mut rest = run.iter();
+    while let Some(plain) = rest.next() {
+        macro_rules! issue {
+            ($kind:expr) => {{
+                plain.record($kind, core, &mut turn, stream_id);
+                let op = core.ready.operator_of(plain.packed);
+                let launch = Launch::plain(&plain.at(place), handle, op);
+                // SAFETY: the buffers fit the op, and the turn keeps the handle live. The stream is
+                // on the communicator's device, which is current.
+                unsafe { launch.native(libs, $kind) }
+            }};
+        }
+        // The commonest kinds get code of their own, with no further branch on the kind.
+        let called = match plain.packed.kind {
+            OpKind::AllReduce => issue!(OpKind::AllReduce),
+            OpKind::Send => issue!(OpKind::Send),
+            OpKind::Recv => issue!(OpKind::Recv),
+            kind => issue!(kind),
+        };
+        if let Err(failure) = called
             && !note(&mut issued, place, plain, &turn, failure)
         {
-            break;
+            // A batch is concluded as a whole.
+            rest.by_ref()
+                .for_each(|plain| plain.record(plain.packed.kind, core, &mut turn, stream_id));
         }
     }
     // SAFETY: takes no arguments, and the turn keeps the handle live.
@@ -187,7 +189,7 @@ fn try_shortcut(place: (&Arc<Core>, &Stream), run: &[Plain]) -> Option<Result<()
         let calls: Vec<_> = run.iter().map(|plain| plain.at(place)).collect();
         return Some(batch::resume(&calls, turn, issued));
     }
-    Some(shortcut::leave(place.0, place.1, turn, sequence))
+    Some(shortcut::leave(place.0, place.1, turn, last))
 }
 
 /// Keeps the call out of the loop's memory. Returns whether to go on.
@@ -195,7 +197,7 @@ fn try_shortcut(place: (&Arc<Core>, &Stream), run: &[Plain]) -> Option<Result<()
 #[inline(never)]
 fn note(
     issued: &mut Issued,
-    place: (&Arc<Core>, &Stream),
+    place: Place<'_>,
     plain: &Plain,
     turn: &Turn<'_>,
     failure: NcclFailure,

@@ -28,7 +28,7 @@ use nccl_sys::ncclWindow_t;
 pub(crate) use replay::{Captured, Replay, Script};
 pub(crate) use shortcut::Ready;
 pub use signature::OpKind;
-pub(crate) use signature::Signature;
+pub(crate) use signature::{Packed, Signature};
 pub(crate) use tally::Tally;
 use uneven::Counts;
 

@@ -4,12 +4,65 @@ use std::ffi::c_int;
 
 use super::draft::{Draft, Plan};
 use super::flaw::Flaw;
-use crate::{Communicator, Op, OpKind, Stream};
+use crate::memory::WindowPlace;
+use crate::{AnyElement, Communicator, DeviceSlice, Op, OpKind, Stream};
 
 /// One-sided ops need NCCL 2.29, and a communicator that supports windows; NCCL refuses them on
 /// others. The first on a communicator sets up its signals and waits on the host for all ranks, so
 /// every rank must issue one. Puts and signals to one rank arrive in order.
 impl Communicator {
+    /// Writes `src` into the memory of `peer`, and then gives it a [`signal`](Self::signal).
+    ///
+    /// `dst` is a range of one of this rank's windows, as long as `src`, and stands for the same
+    /// range of that window on `peer`; it is not accessed here. `src` must lie in a symmetric
+    /// window, and is free again for later work on its stream.
+    ///
+    /// # Safety
+    ///
+    /// The peer's range is written at some time between the start of this op on its stream and the
+    /// end of the peer's [`wait_signal`](Self::wait_signal) for it. For all that time:
+    ///
+    /// - the peer's buffer must be alive, be registered as this window, and hold the range;
+    /// - nothing else may read or write the range. So the peer's earlier use must be ordered before
+    ///   this op, by a signal or a collective, and its later use behind that wait.
+    ///
+    /// In a graph this holds for every replay. It also holds if `peer` is this rank.
+    #[doc(alias = "ncclPutSignal")]
+    #[track_caller]
+    pub unsafe fn put<'a, T: AnyElement>(
+        &'a self,
+        src: impl Into<DeviceSlice<'a, T>>,
+        dst: impl Into<DeviceSlice<'a, T>>,
+        peer: usize,
+    ) -> Op<'a> {
+        let (src, dst) = (src.into(), dst.into());
+        let draft = Draft::new(self, OpKind::Put);
+        let place = |view: DeviceSlice<'a, T>| {
+            let bytes = view.as_bytes();
+            WindowPlace::find(&self.core, bytes.as_ptr(), bytes.len())
+        };
+        let located = Plan::addressed(src, dst).and_then(|plan| {
+            // An empty put is only its signal, and an old NCCL is refused by its version.
+            if src.is_empty() || self.core.libs().version.minor() < 29 {
+                return Ok((plan, None));
+            }
+            place(src)
+                .filter(|source| source.symmetric)
+                .ok_or(Flaw::Outside("source", "symmetric window"))?;
+            let target = place(dst).ok_or(Flaw::Outside("destination", "window"))?;
+            Ok((plan, Some(target)))
+        });
+        match located {
+            Ok((plan, Some(target))) => {
+                let draft = draft.detailed(target.offset);
+                let mut op = draft.with(peer, Ok(plan));
+                op.0.iter_mut().for_each(|call| call.window = target.raw);
+                op
+            }
+            unlocated => draft.with(peer, unlocated.map(|(plan, _)| plan)),
+        }
+    }
+
     /// Gives `peer` a signal once `stream` gets here. It does not wait for the peer.
     #[doc(alias = "ncclSignal")]
     #[track_caller]

@@ -10,7 +10,7 @@ use nccl_sys::{ncclAvg, ncclMax, ncclMin, ncclProd, ncclRedOp_t, ncclSum};
 
 use super::batch::Issued;
 use super::issue::Launch;
-use super::{Call, OpKind, batch, member};
+use super::{Call, OpKind, Packed, batch, member};
 use crate::comm::{Core, Lane, Turn};
 use crate::native::{Context, Epoch, NcclFailure};
 use crate::stream::StreamState;
@@ -24,8 +24,8 @@ pub(crate) struct Ready {
     epoch: Epoch,
     get_device: unsafe extern "C" fn(*mut c_int) -> cudaError_t,
     ordinal: c_int,
-    /// By the discriminant of `ReduceOp`.
-    operators: [ncclRedOp_t; 5],
+    /// By the reduction of a `Packed`, which is the discriminant of a `ReduceOp` if it is one.
+    operators: [ncclRedOp_t; 8],
 }
 
 impl Ready {
@@ -39,7 +39,9 @@ impl Ready {
             epoch: context.libs.epoch,
             get_device: context.libs.cuda.cudaGetDevice.unwrap_or(missing),
             ordinal: context.ordinal,
-            operators: [ncclSum, ncclProd, ncclMax, ncclMin, average],
+            operators: [
+                ncclSum, ncclProd, ncclMax, ncclMin, average, ncclSum, ncclSum, ncclSum,
+            ],
         }
     }
 
@@ -47,38 +49,38 @@ impl Ready {
     pub(super) fn operator(&self, op: ReduceOp) -> ncclRedOp_t {
         self.operators[op as usize]
     }
+
+    /// That of a plain op; any, if it does not reduce.
+    #[inline(always)]
+    pub(super) fn operator_of(&self, packed: Packed) -> ncclRedOp_t {
+        self.operators[usize::from(packed.reduction) % self.operators.len()]
+    }
 }
 
 impl Call<'_> {
-    /// The operator, or `Sum` for none, if the op is *plain*: one call of NCCL's that needs nothing
-    /// but its arguments.
+    /// Whether the op is one call of NCCL's that needs nothing but its arguments.
     #[inline(always)]
-    pub(super) fn plain_operator(&self) -> Option<ReduceOp> {
+    pub(super) fn is_plain(&self) -> bool {
         use OpKind::{AllGather, AllReduce, Broadcast, Recv, Reduce, ReduceScatter, Send};
         let signature = &self.signature;
         let plain = matches!(
             signature.kind,
             AllReduce | AllGather | ReduceScatter | Broadcast | Reduce | Send | Recv
         );
-        if !plain
-            || self.is_transfer_to_self()
-            || signature.data_type.is_fp8()
-            || self.config.is_some()
-        {
-            return None;
-        }
-        match signature.reduction {
-            Some(ReductionKind::PreMulSum) => None,
-            Some(ReductionKind::BuiltIn(op)) => Some(op),
-            None => Some(ReduceOp::Sum),
-        }
+        plain
+            && !self.is_transfer_to_self()
+            && !signature.data_type.is_fp8()
+            && self.config.is_none()
+            && !matches!(signature.reduction, Some(ReductionKind::PreMulSum))
     }
 
     /// `None` if the op needs the general path. Nothing has happened then.
     #[inline(always)]
     pub(super) fn try_shortcut(&self) -> Option<Result<()>> {
         let (core, stream, signature) = (&**self.core, &*self.stream.state, &self.signature);
-        let op = self.plain_operator()?;
+        if !self.is_plain() {
+            return None;
+        }
         let mut turn = enter(core, stream)?;
         let number = turn.tally.count_plain(signature.kind, signature.other_rank);
         let words = (signature.site, signature.count, signature.pack());
@@ -86,7 +88,11 @@ impl Call<'_> {
             .recorder
             .push_plain(&turn, words, number, turn.shortcut.stream_id);
         turn.shortcut.announce(sequence);
-        let launch = Launch::plain(self, turn.handle(), core.ready.operator(op));
+        let launch = Launch::plain(
+            self,
+            turn.handle(),
+            core.ready.operator_of(signature.pack()),
+        );
         // SAFETY: the buffers fit the op, and the turn keeps the handle live. The stream is on the
         // communicator's device, which is current.
         if let Err(failure) = unsafe { launch.native(core.libs(), signature.kind) } {
@@ -134,7 +140,7 @@ pub(super) fn leave(
 
 /// Makes a recent lane the shortcut again, unless the shortcut is closed.
 #[cold]
-#[inline(never)]
+#[inline(always)]
 fn recall(shortcut: &mut Arc<Lane>, recent: &mut [Arc<Lane>], stream_id: u64) -> Option<()> {
     let lane = recent.iter_mut().find(|lane| lane.stream_id == stream_id)?;
     (shortcut.stream_id != 0).then(|| mem::swap(shortcut, lane))

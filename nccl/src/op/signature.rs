@@ -139,48 +139,88 @@ pub(crate) struct Signature {
     pub site: &'static Location<'static>,
 }
 
-impl Signature {
-    /// All but the count, the detail and the site, as one word.
+/// A signature without its counts and site, which fits one word.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) struct Packed {
+    /// An index into `REDUCTIONS`.
+    pub reduction: u8,
+    pub kind: OpKind,
+    data_type: DataType,
+    /// Always zero. With it, the word is a single load.
+    spare: u8,
+    pub other_rank: u32,
+}
+
+/// The built-in operators are indexed by discriminant.
+const REDUCTIONS: [Option<ReductionKind>; 8] = {
+    use ReduceOp::{Avg, Max, Min, Prod, Sum};
+    use ReductionKind::{BuiltIn, PreMulSum};
+    [
+        Some(BuiltIn(Sum)),
+        Some(BuiltIn(Prod)),
+        Some(BuiltIn(Max)),
+        Some(BuiltIn(Min)),
+        Some(BuiltIn(Avg)),
+        Some(PreMulSum),
+        None,
+        None,
+    ]
+};
+
+impl Packed {
     #[inline(always)]
-    pub fn pack(&self) -> u64 {
-        let reduction = match self.reduction {
-            Some(ReductionKind::BuiltIn(op)) => op as u64,
-            Some(ReductionKind::PreMulSum) => 5,
-            None => 6,
-        };
-        reduction
+    pub fn word(self) -> u64 {
+        u64::from(self.reduction)
             | (self.kind as u64) << 8
             | (self.data_type as u64) << 16
+            | u64::from(self.spare) << 24
             | u64::from(self.other_rank) << 32
     }
 
+    pub fn from_word(word: u64) -> Option<Self> {
+        let [reduction, kind, data_type, spare, ..] = word.to_le_bytes();
+        Some(Self {
+            reduction,
+            kind: KINDS.get(usize::from(kind))?.0,
+            data_type: *DataType::ALL.get(usize::from(data_type))?,
+            spare,
+            other_rank: (word >> 32) as u32,
+        })
+    }
+
+    #[inline(always)]
     pub fn unpack(
-        packed: u64,
+        self,
         [count, detail]: [usize; 2],
         site: &'static Location<'static>,
-    ) -> Option<Self> {
-        let [reduction, kind, data_type, ..] = packed.to_le_bytes().map(usize::from);
-        let built_in = [
-            ReduceOp::Sum,
-            ReduceOp::Prod,
-            ReduceOp::Max,
-            ReduceOp::Min,
-            ReduceOp::Avg,
-        ];
-        let reduction = match built_in.get(reduction) {
-            Some(&op) => Some(ReductionKind::BuiltIn(op)),
-            None => (reduction == 5).then_some(ReductionKind::PreMulSum),
-        };
-        let (kind, data_type) = (KINDS.get(kind)?.0, *DataType::ALL.get(data_type)?);
-        Some(Self {
-            kind,
-            data_type,
-            reduction,
-            other_rank: (packed >> 32) as u32,
+    ) -> Signature {
+        Signature {
+            kind: self.kind,
+            data_type: self.data_type,
+            reduction: REDUCTIONS[usize::from(self.reduction) % REDUCTIONS.len()],
+            other_rank: self.other_rank,
             count,
             detail,
             site,
-        })
+        }
+    }
+}
+
+impl Signature {
+    #[inline(always)]
+    pub fn pack(&self) -> Packed {
+        Packed {
+            reduction: match self.reduction {
+                Some(ReductionKind::BuiltIn(op)) => op as u8,
+                Some(ReductionKind::PreMulSum) => 5,
+                None => 6,
+            },
+            kind: self.kind,
+            data_type: self.data_type,
+            spare: 0,
+            other_rank: self.other_rank,
+        }
     }
 
     /// The bytes of the op's larger buffer, which bandwidths are based on.
