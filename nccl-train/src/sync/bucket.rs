@@ -75,16 +75,15 @@ impl Bucket {
         })
     }
 
-    /// Moves it to its side stream, and enqueues its reduction there.
-    pub fn start(
+    /// Enqueues its reduction on the stream where it is, which for a reducer must be its side.
+    pub fn reduce(
         &mut self,
         comm: &Communicator,
         config: &SyncConfig,
         meter: &mut Meter,
     ) -> Result<()> {
-        self.move_to(&self.side.clone())?;
-        let _timer = meter.communication(&self.side)?;
         let view = self.memory.as_mut().expect(LOST).view_mut();
+        let _timer = meter.communication(view.stream())?;
         let bytes = view.len() * view.data_type().size();
         if let Some(reducer) = &mut self.reducer {
             let divisor = match config.reduction {

@@ -24,6 +24,8 @@ use crate::metrics::Meter;
 use crate::ranks::Ranks;
 use crate::{Metrics, Parameter, SyncConfig, invalid};
 
+const SPARE_EVENTS: usize = 8;
+
 /// One rank's gradient buckets, and the steps that combine them with the other ranks'.
 ///
 /// A step begins with the first gradient that is offered, and ends with [`finish`](Self::finish).
@@ -126,6 +128,10 @@ impl GradientSync {
         let buckets = (layout.buckets.iter().zip(sides.iter().cycle()))
             .map(|(plan, side)| Bucket::new(&kernels, plan, [stream, side], config, comm.size()))
             .collect::<Result<_>>()?;
+        // A stream reuses its dropped events. These stand in for those that a download or the caller
+        // holds from one step into the next, which the first step does not yet ask for.
+        let spares = (0..SPARE_EVENTS).map(|_| stream.record());
+        drop(spares.collect::<Result<Vec<_>>>()?);
         Ok(Self {
             tally: Tally::new(stream, layout.order.len())?,
             judge: Judge::new(&kernels, stream)?,

@@ -56,8 +56,8 @@ impl GradientSync {
         self.take_all(gradients, false)
     }
 
-    /// [`accumulate_all`](Self::accumulate_all), starting each bucket once it is filled. Only
-    /// [`finish`](Self::finish) is left to call.
+    /// [`accumulate_all`](Self::accumulate_all), starting each bucket while the next is filled.
+    /// Only [`finish`](Self::finish) is left to call.
     pub fn submit_all(&mut self, gradients: &[Option<DynSlice<'_>>]) -> Result<()> {
         self.take_all(gradients, true)
     }
@@ -121,7 +121,8 @@ impl GradientSync {
                     sync.offers[index].present |= gradients[index].is_some();
                     sync.offers[index].ready = last;
                 }
-                if last {
+                // Nothing is left to overlap the last bucket, so it stays for `finish`.
+                if last && bucket + 1 < layout.buckets.len() {
                     sync.buckets[bucket].awaited = 0;
                     sync.start_ready_buckets()?;
                 }

@@ -39,8 +39,9 @@ impl Judge {
 /// [`Step::wait`](crate::Step::wait) does, and give the same answer on every rank. They send
 /// nothing, so one rank may ask alone.
 impl GradientSync {
-    /// The combined gradient of parameter `index`, on the main stream: zeros if no rank had one. It
-    /// is refused when [sharded](crate::SyncConfig::sharded).
+    /// The combined gradient of parameter `index`, on the main stream. If no rank had one, it is
+    /// zeros, or what compression had held back. It is refused when
+    /// [sharded](crate::SyncConfig::sharded).
     pub fn gradient(&self, index: usize) -> Result<DynSlice<'_>> {
         self.expect_whole()?;
         self.layout.parameter(index)?;

@@ -68,12 +68,12 @@ impl GradientSync {
         while self.config.overlap
             && (self.buckets.get(self.started)).is_some_and(|next| next.awaited == 0)
         {
-            self.start_next(true)?;
+            self.start_next(true, true)?;
         }
         Ok(())
     }
 
-    fn start_next(&mut self, active: bool) -> Result<()> {
+    fn start_next(&mut self, active: bool, aside: bool) -> Result<()> {
         let bucket = &mut self.buckets[self.started];
         if active {
             // Padding too: a NaN may have spread to it in the last step, and would count in the norm.
@@ -86,15 +86,20 @@ impl GradientSync {
             bucket.fill_neutral(self.config.reduction)?;
         }
         self.started += 1;
-        bucket.start(&self.comm, &self.config, &mut self.meter)
+        if aside {
+            bucket.move_to(&bucket.side.clone())?;
+        }
+        bucket.reduce(&self.comm, &self.config, &mut self.meter)
     }
 
     fn end_step(&mut self, active: bool) -> Result<Step> {
         let has = |slot: usize| self.offers[self.layout.order[slot]].present;
         self.tally.vote(has, active)?;
         let timer = self.meter.exposed(&self.stream)?;
+        // With nothing to run beside, the way to a side stream and back would only add latency.
+        let aside = self.started > 0 || self.buckets.iter().any(|b| b.reducer.is_some());
         while self.started < self.buckets.len() {
-            self.start_next(active)?;
+            self.start_next(active, aside)?;
         }
         for bucket in &mut self.buckets {
             bucket.move_to(&self.stream)?;

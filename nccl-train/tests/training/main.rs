@@ -1,0 +1,12 @@
+//! Gradient synchronisation, AdamW, saved state and the tuner, through the public API.
+
+mod any_runtime;
+mod cost;
+mod failures;
+mod files;
+mod oracle;
+mod order;
+mod pytorch;
+mod refusals;
+mod support;
+mod tuner;
