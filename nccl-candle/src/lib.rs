@@ -1,1 +1,49 @@
-//! Distributed training and collectives for candle.
+//! Distributed training for candle, and collectives on its tensors.
+//!
+//! A training loop becomes data-parallel by a change of optimiser. Each rank is a thread here; with
+//! a process per rank, [`Distributed::for_job`] takes the place of `for_devices`.
+//!
+//! ```
+//! use candle_core::{DType, Device, Result, Tensor};
+//! use candle_nn::{Module, Optimizer, VarBuilder, VarMap};
+//! use nccl_candle::{Distributed, DistributedAdamW, GradientSynchronizer, shard};
+//!
+//! fn train(mut sync: Box<dyn GradientSynchronizer>) -> Result<Vec<f32>> {
+//!     let vars = VarMap::new();
+//!     let model = candle_nn::linear(1, 1, VarBuilder::from_varmap(&vars, DType::F32, &Device::Cpu))?;
+//!     sync.broadcast(&vars, 0)?;
+//!     let all = Tensor::new(&[[1f32], [2.], [3.], [4.]], &Device::Cpu)?;
+//!     let x = shard(&all, sync.rank(), sync.world_size())?;
+//!     let mut adamw = DistributedAdamW::for_var_map(&vars, sync, &Default::default())?;
+//!     for _ in 0..10 {
+//!         adamw.backward_step(&candle_nn::loss::mse(&model.forward(&x)?, &(&x * 2.)?)?)?;
+//!     }
+//!     model.weight().flatten_all()?.to_vec1()
+//! }
+//!
+//! let ranks = Distributed::default().for_devices(&[Device::Cpu, Device::Cpu])?;
+//! let threads: Vec<_> = ranks.into_iter().map(|sync| std::thread::spawn(|| train(sync))).collect();
+//! let weights = threads.into_iter().map(|t| t.join().unwrap()).collect::<Result<Vec<_>>>()?;
+//! assert_eq!(weights[0], weights[1]);
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+//!
+//! With any other optimiser, call [`GradientSynchronizer::synchronize`] before its step. For tensor
+//! or pipeline parallelism, see [`Collectives`]. Errors are candle's; [`nccl_cause`] looks inside.
+
+mod adamw;
+mod collectives;
+mod error;
+mod norm;
+mod port;
+mod shard;
+mod sync;
+mod variables;
+
+pub use adamw::{DistributedAdamW, DistributedAdamWConfig};
+pub use collectives::Collectives;
+pub use error::nccl_cause;
+pub use nccl_train::{AdamWConfig, Compression, Metrics, SyncConfig};
+pub use norm::{clip_gradient_norm, gradient_norm};
+pub use shard::{shard, shard_range};
+pub use sync::{Backend, CpuStaging, Distributed, GradientSynchronizer, Nccl, Single};

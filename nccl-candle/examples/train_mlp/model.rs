@@ -1,0 +1,40 @@
+use std::collections::HashMap;
+
+use candle_core::{D, DType, Device, Result, Tensor};
+use candle_nn::{Linear, Module, VarBuilder, VarMap, linear, loss};
+
+/// Two linear layers with a ReLU between them.
+pub struct Mlp {
+    pub vars: VarMap,
+    fc1: Linear,
+    fc2: Linear,
+}
+
+impl Mlp {
+    pub fn new(weights: &HashMap<String, Tensor>, device: &Device) -> Result<Self> {
+        let mut vars = VarMap::new();
+        let builder = VarBuilder::from_varmap(&vars, DType::F32, device);
+        let layer = |name: &str| {
+            let (outputs, inputs) = weights[&format!("{name}.weight")].dims2()?;
+            linear(inputs, outputs, builder.pp(name))
+        };
+        let (fc1, fc2) = (layer("fc1")?, layer("fc2")?);
+        for (name, values) in weights {
+            vars.set_one(name, values.to_device(device)?)?;
+        }
+        Ok(Self { vars, fc1, fc2 })
+    }
+
+    fn logits(&self, x: &Tensor) -> Result<Tensor> {
+        self.fc2.forward(&self.fc1.forward(x)?.relu()?)
+    }
+
+    pub fn loss(&self, x: &Tensor, y: &Tensor) -> Result<Tensor> {
+        loss::cross_entropy(&self.logits(x)?, y)
+    }
+
+    pub fn accuracy(&self, x: &Tensor, y: &Tensor) -> Result<f64> {
+        let right = self.logits(x)?.argmax(D::Minus1)?.eq(y)?;
+        right.to_dtype(DType::F64)?.mean_all()?.to_scalar()
+    }
+}

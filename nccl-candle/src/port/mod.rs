@@ -1,0 +1,108 @@
+//! How tensors become device views: as they are on a GPU, and through a reused buffer otherwise.
+
+#[cfg(feature = "cuda")]
+mod cuda;
+pub(crate) mod format;
+pub(crate) mod host;
+mod staged;
+
+use candle_core::{Result, Tensor};
+use nccl::{DynSlice, DynSliceMut, Stream};
+use staged::Staged;
+
+use crate::error::{InCandle, invalid};
+
+/// Gives views of some tensors, all on one stream.
+#[derive(Debug)]
+pub(crate) struct Port {
+    staged: Staged,
+    #[cfg(feature = "cuda")]
+    resident: cuda::Resident,
+}
+
+/// What a view for writing holds at first.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Contents {
+    Values,
+    Anything,
+}
+
+impl Port {
+    /// Tensors that are not on the device get views on `stream`.
+    pub fn new(stream: &Stream) -> Result<Self> {
+        Ok(Self {
+            staged: Staged::new(stream)?,
+            #[cfg(feature = "cuda")]
+            resident: cuda::Resident::default(),
+        })
+    }
+
+    pub fn stream(&self) -> &Stream {
+        self.staged.stream()
+    }
+
+    pub fn read(
+        &mut self,
+        tensors: &[&Tensor],
+        read: impl FnOnce(Vec<DynSlice<'_>>) -> Result<()>,
+    ) -> Result<()> {
+        if self.are_resident(tensors)? {
+            #[cfg(feature = "cuda")]
+            return self.resident.read(tensors, read);
+        }
+        self.staged.read(tensors, read)
+    }
+
+    /// No two of the tensors may share their storage.
+    pub fn write(
+        &mut self,
+        tensors: &[&Tensor],
+        contents: Contents,
+        write: impl FnOnce(Vec<DynSliceMut<'_>>) -> Result<()>,
+    ) -> Result<()> {
+        if !tensors.iter().all(|tensor| tensor.is_contiguous()) {
+            return Err(invalid(
+                "a tensor that is changed in place must be contiguous",
+            ));
+        }
+        if self.are_resident(tensors)? {
+            #[cfg(feature = "cuda")]
+            return self.resident.write(tensors, write);
+        }
+        self.staged.write(tensors, contents, write)
+    }
+
+    /// Waits for the streams that this thread's last views were on.
+    pub fn synchronize(&self) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        self.resident.synchronize().in_candle()?;
+        self.stream().synchronize().in_candle()
+    }
+
+    fn are_resident(&self, tensors: &[&Tensor]) -> Result<bool> {
+        let Some(gpu) = tensors
+            .iter()
+            .map(|t| t.device())
+            .find(|device| device.is_cuda())
+        else {
+            return Ok(false);
+        };
+        if self.stream().device().runtime().is_emulated() {
+            return Ok(false);
+        }
+        if cfg!(not(feature = "cuda")) {
+            return Err(invalid(
+                "a CUDA tensor needs the `cuda` feature of nccl-candle",
+            ));
+        }
+        if !tensors
+            .iter()
+            .all(|tensor| tensor.device().same_device(gpu))
+        {
+            return Err(invalid(
+                "if one variable of a rank is on a GPU, all must be on that Device",
+            ));
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,31 @@
+//! Each rank's part of a data set.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor};
+
+use crate::error::invalid;
+
+/// Which of `len` samples are those of `rank`. The ranges are consecutive and cover every sample
+/// once; the first `len % world_size` have one more than the others.
+///
+/// A mean over ranks of their mean losses is the mean over all samples only if the shards are
+/// equal. Otherwise scale each rank's loss by `range.len() * world_size / len`.
+///
+/// # Errors
+///
+/// Unless `rank < world_size`.
+pub fn shard_range(len: usize, rank: usize, world_size: usize) -> Result<Range<usize>> {
+    if rank >= world_size {
+        return Err(invalid(format!("there is no rank {rank} of {world_size}")));
+    }
+    let start = |rank: usize| rank * (len / world_size) + rank.min(len % world_size);
+    Ok(start(rank)..start(rank + 1))
+}
+
+/// The rows of `samples` in this rank's [`shard_range`], without a copy. To shuffle, permute the
+/// rows alike on every rank first.
+pub fn shard(samples: &Tensor, rank: usize, world_size: usize) -> Result<Tensor> {
+    let rows = shard_range(samples.dim(0)?, rank, world_size)?;
+    samples.narrow(0, rows.start, rows.len())
+}

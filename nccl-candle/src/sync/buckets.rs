@@ -1,0 +1,108 @@
+use std::sync::Arc;
+
+use candle_core::backprop::GradStore;
+use candle_core::{Result, Tensor};
+use nccl::{Communicator, Stream};
+use nccl_train::{GradientSync, Parameter, SyncConfig};
+
+use super::gradient_of;
+use crate::error::{InCandle, invalid};
+use crate::port::format::{blank, data_type};
+use crate::port::{Contents, Port};
+use crate::variables::Named;
+
+/// `nccl-train`'s buckets for some variables, which have the same indices there.
+pub(crate) struct Buckets {
+    pub variables: Vec<Named>,
+    pub sync: GradientSync,
+    pub port: Port,
+}
+
+impl Buckets {
+    /// All ranks must call it.
+    pub fn new(
+        comm: Arc<Communicator>,
+        stream: &Stream,
+        variables: Vec<Named>,
+        config: &SyncConfig,
+    ) -> Result<Self> {
+        let parameter = |(name, var): &Named| match data_type(var.dtype()) {
+            Some(data_type) => Ok(Parameter::new(name, var.dims(), data_type)),
+            None => Err(invalid(format!(
+                "{name} is of {:?}, which cannot be trained",
+                var.dtype()
+            ))),
+        };
+        let parameters = variables
+            .iter()
+            .map(parameter)
+            .collect::<Result<Vec<_>>>()?;
+        Ok(Self {
+            sync: GradientSync::new(comm, stream, parameters, config).in_candle()?,
+            port: Port::new(stream)?,
+            variables,
+        })
+    }
+
+    /// Adds the gradients to those of the step. If they are its `last`, the buckets start, and this
+    /// waits until they have succeeded.
+    pub fn add(&mut self, grads: &GradStore, last: bool) -> Result<()> {
+        // All are checked before any is taken, so that a refusal leaves the step as it was.
+        let fitted = |(name, var): &Named| {
+            let grad = gradient_of(name, var, grads)?;
+            grad.map(|grad| grad.to_device(var.device())?.to_dtype(var.dtype()))
+                .transpose()
+        };
+        let grads = self
+            .variables
+            .iter()
+            .map(fitted)
+            .collect::<Result<Vec<_>>>()?;
+        let present: Vec<_> = grads.iter().flatten().collect();
+        self.port.read(&present, |views| {
+            let views = spread(views, &grads);
+            let taken = if last {
+                self.sync.submit_all(&views)
+            } else {
+                self.sync.accumulate_all(&views)
+            };
+            taken.in_candle()
+        })?;
+        if last {
+            self.sync
+                .finish()
+                .and_then(|step| step.wait())
+                .in_candle()?;
+        }
+        Ok(())
+    }
+
+    /// A finished step's gradients, as new tensors: those of a `GradStore` may share their storage.
+    pub fn gradients(&mut self) -> Result<Vec<Option<Tensor>>> {
+        let mut grads = Vec::with_capacity(self.variables.len());
+        for (i, (_, var)) in self.variables.iter().enumerate() {
+            let present = self.sync.has_gradient(i).in_candle()?;
+            grads.push(
+                present
+                    .then(|| blank(var.shape(), var.dtype(), var.device()))
+                    .transpose()?,
+            );
+        }
+        let present: Vec<_> = grads.iter().flatten().collect();
+        self.port.write(&present, Contents::Anything, |views| {
+            self.sync
+                .copy_gradients(&mut spread(views, &grads))
+                .in_candle()
+        })?;
+        Ok(grads)
+    }
+}
+
+/// Puts the views in the places of the tensors that are present.
+fn spread<V>(views: Vec<V>, tensors: &[Option<Tensor>]) -> Vec<Option<V>> {
+    let mut views = views.into_iter();
+    tensors
+        .iter()
+        .map(|tensor| tensor.as_ref().and_then(|_| views.next()))
+        .collect()
+}

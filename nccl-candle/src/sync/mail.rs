@@ -1,0 +1,133 @@
+//! Messages between ranks on the host: over channels between threads, and through the job's store
+//! between processes.
+
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::time::Duration;
+
+use nccl::{Error, ErrorKind, Result};
+use nccl_launch::{Job, Store};
+
+/// Under the store's limit for a value, and its limit in all with thousands of ranks at work.
+const CHUNK: usize = 1 << 20;
+
+/// Changes with the layout of the keys or the messages.
+const VERSION: u32 = 1;
+
+pub(super) trait Mail: Send {
+    /// Gives each rank its message, and returns those of each rank.
+    fn exchange(&mut self, messages: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>>;
+}
+
+pub(super) struct Channels {
+    to: Vec<Sender<Vec<u8>>>,
+    from: Vec<Receiver<Vec<u8>>>,
+    timeout: Duration,
+}
+
+impl Channels {
+    pub fn between(ranks: usize, timeout: Duration) -> Vec<Self> {
+        let unconnected = || Self {
+            to: Vec::new(),
+            from: Vec::new(),
+            timeout,
+        };
+        let mut all: Vec<_> = (0..ranks).map(|_| unconnected()).collect();
+        for sender in 0..ranks {
+            for receiver in 0..ranks {
+                let (to, from) = channel();
+                all[sender].to.push(to);
+                all[receiver].from.push(from);
+            }
+        }
+        all
+    }
+}
+
+impl Mail for Channels {
+    fn exchange(&mut self, messages: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+        for (to, message) in self.to.iter().zip(messages) {
+            // A rank that is gone is named below.
+            let _ = to.send(message);
+        }
+        let receive = |(rank, from): (usize, &Receiver<_>)| {
+            from.recv_timeout(self.timeout).map_err(|why| match why {
+                RecvTimeoutError::Timeout => Error::new(
+                    ErrorKind::Timeout,
+                    format!("rank {rank} had sent nothing after {:?}", self.timeout),
+                ),
+                RecvTimeoutError::Disconnected => Error::new(
+                    ErrorKind::Remote,
+                    format!("rank {rank} has dropped its synchroniser"),
+                ),
+            })
+        };
+        self.from.iter().enumerate().map(receive).collect()
+    }
+}
+
+pub(super) struct ThroughStore {
+    store: Store,
+    rank: usize,
+    round: u64,
+}
+
+impl ThroughStore {
+    pub fn new(job: &Job, timeout: Duration) -> Result<Self> {
+        let store = job.store()?;
+        // A number that no other synchroniser of this run has.
+        let own = match job.rank() {
+            0 => store
+                .add("nccl-candle/synchronisers", 1)
+                .map(|n| n.to_string()),
+            _ => Ok(String::new()),
+        };
+        let number = job.broadcast(job.verdict(own)?.as_bytes(), 0)?;
+        let prefix = format!(
+            "nccl-candle/v{VERSION}/{}",
+            String::from_utf8_lossy(&number)
+        );
+        Ok(Self {
+            store: store.with_prefix(&prefix).with_timeout(timeout),
+            rank: job.rank(),
+            round: 0,
+        })
+    }
+
+    fn key(&self, from: usize, to: usize, chunk: usize) -> String {
+        format!("{}/{from}/{to}/{chunk}", self.round)
+    }
+}
+
+impl Mail for ThroughStore {
+    /// Ranks write a chunk for each peer, then read one from each, so the store holds few at a
+    /// time. A message ends with a chunk that is not full.
+    fn exchange(&mut self, mut messages: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+        self.round += 1;
+        let peers = (0..messages.len()).filter(|&peer| peer != self.rank);
+        let mut received = vec![Vec::new(); messages.len()];
+        received[self.rank] = std::mem::take(&mut messages[self.rank]);
+        for chunk in 0.. {
+            let (start, mut busy) = (chunk * CHUNK, false);
+            for peer in peers.clone() {
+                if let Some(rest) = messages[peer].get(start..) {
+                    let key = self.key(self.rank, peer, chunk);
+                    self.store.set(&key, &rest[..rest.len().min(CHUNK)])?;
+                    busy = true;
+                }
+            }
+            for peer in peers.clone() {
+                if received[peer].len() == start {
+                    let key = self.key(peer, self.rank, chunk);
+                    let waiting = |error: Error| error.during(format!("waiting for rank {peer}"));
+                    received[peer].extend(self.store.get(&key).map_err(waiting)?);
+                    self.store.delete(&key)?;
+                    busy = true;
+                }
+            }
+            if !busy {
+                break;
+            }
+        }
+        Ok(received)
+    }
+}

@@ -1,0 +1,39 @@
+//! Checking that the ranks are about to do the same, to tensors that are alike.
+
+use std::collections::BTreeSet;
+
+use candle_core::{Result, Tensor};
+
+use crate::error::invalid;
+use crate::variables::Named;
+
+/// A line for the call, and one for each variable.
+pub(super) fn of(call: &str, variables: &[Named]) -> String {
+    let lines = variables
+        .iter()
+        .map(|(name, var)| format!("\nvariable {name:?} as {}", describe(var)));
+    format!("a call of {call}{}", lines.collect::<String>())
+}
+
+pub(super) fn describe(tensor: &Tensor) -> String {
+    format!("{:?} of {}", tensor.dims(), tensor.dtype().as_str())
+}
+
+/// Gives the same answer on every rank, given all ranks' rosters.
+pub(super) fn compare(rosters: &[impl AsRef<[u8]>]) -> Result<()> {
+    let first = rosters[0].as_ref();
+    let Some(rank) = rosters.iter().position(|roster| roster.as_ref() != first) else {
+        return Ok(());
+    };
+    let texts = [first, rosters[rank].as_ref()].map(String::from_utf8_lossy);
+    let only = |ours: &str, theirs: &str| {
+        let theirs: BTreeSet<_> = theirs.lines().collect();
+        let line = ours.lines().find(|line| !theirs.contains(line));
+        line.unwrap_or("nothing in its place").to_owned()
+    };
+    Err(invalid(format!(
+        "the ranks differ: rank 0 has {}, and rank {rank} has {}",
+        only(&texts[0], &texts[1]),
+        only(&texts[1], &texts[0])
+    )))
+}

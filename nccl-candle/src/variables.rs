@@ -1,0 +1,26 @@
+use std::collections::HashSet;
+
+use candle_core::{Result, Var};
+use candle_nn::VarMap;
+
+use crate::error::invalid;
+
+/// A variable and its name.
+pub(crate) type Named = (String, Var);
+
+/// By name, as a `VarMap`'s own order differs between processes.
+pub(crate) fn all(vars: &VarMap) -> Result<Vec<Named>> {
+    let map = vars.data().lock();
+    let map = map.map_err(|_| invalid("a thread panicked while it held the VarMap"))?;
+    let mut named: Vec<_> = map.iter().map(|(n, v)| (n.clone(), v.clone())).collect();
+    named.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+    Ok(named)
+}
+
+/// Those that can have a gradient. A variable with several names is listed under the first.
+pub(crate) fn trainable(vars: &VarMap) -> Result<Vec<Named>> {
+    let mut named = all(vars)?;
+    let mut seen = HashSet::new();
+    named.retain(|(_, var)| var.dtype().is_float() && seen.insert(var.id()));
+    Ok(named)
+}
