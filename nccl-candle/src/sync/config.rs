@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use candle_core::{Device, DeviceLocation, Error, Result};
 use nccl::{Communicator, Config, Runtime};
-use nccl_launch::Job;
+use nccl_launch::{Hosts, Job};
 use nccl_train::SyncConfig;
 
 use super::{CpuStaging, GradientSynchronizer, Nccl, Single};
@@ -123,11 +123,33 @@ impl Distributed {
     pub fn for_job(&self, job: &Job) -> Result<Box<dyn GradientSynchronizer>> {
         match self.backend_for(job.size())? {
             Backend::Single => Ok(boxed(Single)),
-            Backend::CpuStaging => CpuStaging::for_job(job, self.timeout).map(boxed),
+            Backend::CpuStaging => {
+                let store = job.store().in_candle()?.with_timeout(self.timeout);
+                CpuStaging::for_processes(store, (job.rank(), job.size()), |own| {
+                    job.all_gather(own)
+                })
+                .map(boxed)
+            }
             Backend::Nccl => {
                 Nccl::new(job.communicator(&self.config()).in_candle()?, &self.sync).map(boxed)
             }
         }
+    }
+
+    /// Like [`for_job`](Self::for_job), for ranks that have no NCCL, on any number of machines. The
+    /// back end is `CpuStaging` or `Single`.
+    pub fn for_hosts(&self, hosts: &Hosts) -> Result<Box<dyn GradientSynchronizer>> {
+        if self.backend == Some(Backend::Nccl) {
+            return Err(invalid("the nccl back end needs a Job, with devices"));
+        }
+        if self.backend_for(hosts.size())? == Backend::Single {
+            return Ok(boxed(Single));
+        }
+        let store = hosts.store().in_candle()?.with_timeout(self.timeout);
+        CpuStaging::for_processes(store, (hosts.rank(), hosts.size()), |own| {
+            hosts.all_gather(own)
+        })
+        .map(boxed)
     }
 
     fn backend_for(&self, ranks: usize) -> Result<Backend> {

@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 
 use nccl::{Error, ErrorKind, Result};
-use nccl_launch::{Job, Store};
+use nccl_launch::Store;
 
 /// Under the store's limit for a value, and its limit in all with thousands of ranks at work.
 const CHUNK: usize = 1 << 20;
@@ -72,23 +72,22 @@ pub(super) struct ThroughStore {
 }
 
 impl ThroughStore {
-    pub fn new(job: &Job, timeout: Duration) -> Result<Self> {
-        let store = job.store()?;
-        // A number that no other synchroniser of this run has.
-        let own = match job.rank() {
-            0 => store
-                .add("nccl-candle/synchronisers", 1)
-                .map(|n| n.to_string()),
-            _ => Ok(String::new()),
-        };
-        let number = job.broadcast(job.verdict(own)?.as_bytes(), 0)?;
+    /// `all_gather` is that of the job whose `store` this is.
+    pub fn new(
+        store: Store,
+        rank: usize,
+        all_gather: impl FnOnce(&[u8]) -> Result<Vec<Vec<u8>>>,
+    ) -> Result<Self> {
+        // Rank 0's is a number that no other synchroniser of this run has.
+        let own = store.add("nccl-candle/synchronisers", 1)?;
+        let numbers = all_gather(own.to_string().as_bytes())?;
         let prefix = format!(
             "nccl-candle/v{VERSION}/{}",
-            String::from_utf8_lossy(&number)
+            String::from_utf8_lossy(&numbers[0])
         );
         Ok(Self {
-            store: store.with_prefix(&prefix).with_timeout(timeout),
-            rank: job.rank(),
+            store: store.with_prefix(&prefix),
+            rank,
             round: 0,
         })
     }

@@ -6,7 +6,7 @@ use bytemuck::{Pod, cast_slice, pod_collect_to_vec};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Result, Tensor, WithDType};
 use candle_nn::VarMap;
-use nccl_launch::Job;
+use nccl_launch::Store;
 
 use super::mail::{Channels, Mail, ThroughStore};
 use super::{GradientSynchronizer, check_root, expect_float, gradient_of, roster};
@@ -36,11 +36,16 @@ impl CpuStaging {
         })
     }
 
-    pub(super) fn for_job(job: &Job, timeout: Duration) -> Result<Self> {
+    pub(super) fn for_processes(
+        store: Store,
+        (rank, ranks): (usize, usize),
+        all_gather: impl FnOnce(&[u8]) -> nccl::Result<Vec<Vec<u8>>>,
+    ) -> Result<Self> {
+        let mail = ThroughStore::new(store, rank, all_gather).in_candle()?;
         Ok(Self {
-            rank: job.rank(),
-            ranks: job.size(),
-            mail: Ok(Box::new(ThroughStore::new(job, timeout).in_candle()?)),
+            rank,
+            ranks,
+            mail: Ok(Box::new(mail)),
         })
     }
 

@@ -11,7 +11,7 @@ use super::crew::{Company, Crew};
 use super::join::Seat;
 use super::membership::Membership;
 use super::record::Text;
-use crate::launcher;
+use crate::{Store, launcher};
 
 /// This process's part in a job that has no devices, from [`JobBuilder::join_hosts`].
 ///
@@ -83,6 +83,11 @@ impl Hosts {
     /// Fails if a rank is lost. It does not wait.
     pub fn check(&self) -> Result<()> {
         self.crew.check()
+    }
+
+    /// The job's store. See [`Job::store`](super::Job::store).
+    pub fn store(&self) -> Result<Store> {
+        self.crew.user_store()
     }
 
     /// Returns the `bytes` of every rank, in the order of ranks.

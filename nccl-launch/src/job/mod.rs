@@ -144,20 +144,7 @@ impl Job {
     ///
     /// A job of one connects, or starts a store on loopback, at the first call, and that can fail.
     pub fn store(&self) -> Result<Store> {
-        let timeout = self.crew.settings.timeout;
-        let of_run = match &self.crew.company {
-            Company::Others(presence) => presence.0.store.clone(),
-            Company::Alone { placement, meeting } => match &mut *lock(meeting) {
-                Some(met) => met.0.clone(),
-                unmet => {
-                    let meeting =
-                        launcher::meet(placement, &StoreOptions::default().timeout(timeout))?;
-                    let store = join::of_run(&meeting.store, fresh_token()?);
-                    unmet.insert(Box::new((store, meeting))).0.clone()
-                }
-            },
-        };
-        Ok(of_run.with_prefix(USER_PREFIX).with_timeout(timeout))
+        self.crew.user_store()
     }
 
     /// Makes a communicator of all ranks, on this rank's device. All ranks must call it, and may do
@@ -209,6 +196,25 @@ impl Job {
             ));
             session.give_up(&crew.membership, init_key, cause);
         })
+    }
+}
+
+impl Crew {
+    fn user_store(&self) -> Result<Store> {
+        let timeout = self.settings.timeout;
+        let of_run = match &self.company {
+            Company::Others(presence) => presence.0.store.clone(),
+            Company::Alone { placement, meeting } => match &mut *lock(meeting) {
+                Some(met) => met.0.clone(),
+                unmet => {
+                    let meeting =
+                        launcher::meet(placement, &StoreOptions::default().timeout(timeout))?;
+                    let store = join::of_run(&meeting.store, fresh_token()?);
+                    unmet.insert(Box::new((store, meeting))).0.clone()
+                }
+            },
+        };
+        Ok(of_run.with_prefix(USER_PREFIX).with_timeout(timeout))
     }
 }
 

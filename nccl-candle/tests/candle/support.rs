@@ -1,0 +1,91 @@
+use std::thread;
+
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Device::Cpu, Result, Tensor, Var};
+use candle_nn::VarMap;
+use nccl::ErrorKind;
+use nccl_candle::{Backend, Distributed, GradientSynchronizer, nccl_cause};
+
+pub type Sync = Box<dyn GradientSynchronizer>;
+
+pub const BACKENDS: [Backend; 2] = [Backend::Nccl, Backend::CpuStaging];
+
+/// Runs `body` on a thread for each of `ranks`.
+pub fn on_threads<T: Send, R: Send>(
+    ranks: Vec<T>,
+    body: impl Fn(usize, T) -> Result<R> + std::marker::Sync,
+) -> Vec<R> {
+    let body = &body;
+    thread::scope(|scope| {
+        let spawn = |(rank, own)| scope.spawn(move || body(rank, own));
+        let threads: Vec<_> = ranks.into_iter().enumerate().map(spawn).collect();
+        threads
+            .into_iter()
+            .map(|t| t.join().unwrap().unwrap())
+            .collect()
+    })
+}
+
+pub fn ranks(backend: Backend, count: usize) -> Vec<Sync> {
+    Distributed::default()
+        .backend(backend)
+        .for_devices(&vec![Cpu; count])
+        .unwrap()
+}
+
+pub fn var_map<'a>(tensors: impl IntoIterator<Item = (&'a str, Tensor)>) -> VarMap {
+    let vars = VarMap::new();
+    let named = tensors
+        .into_iter()
+        .map(|(name, t)| (name.to_owned(), Var::from_tensor(&t).unwrap()));
+    vars.data().lock().unwrap().extend(named);
+    vars
+}
+
+pub fn var(vars: &VarMap, name: &str) -> Var {
+    vars.data().lock().unwrap()[name].clone()
+}
+
+pub fn grad_store<'a>(
+    vars: &VarMap,
+    grads: impl IntoIterator<Item = (&'a str, Tensor)>,
+) -> GradStore {
+    let mut store = GradStore::default();
+    for (name, grad) in grads {
+        store.insert(&var(vars, name), grad);
+    }
+    store
+}
+
+pub fn row(values: &[f64], dtype: DType) -> Tensor {
+    Tensor::new(values, &Cpu).unwrap().to_dtype(dtype).unwrap()
+}
+
+pub fn values(tensor: &Tensor) -> Vec<f64> {
+    let flat = tensor.to_device(&Cpu).unwrap().flatten_all().unwrap();
+    flat.to_dtype(DType::F64).unwrap().to_vec1().unwrap()
+}
+
+#[track_caller]
+pub fn assert_close(actual: &[f64], expected: &[f64], tolerance: f64) {
+    assert_eq!(actual.len(), expected.len());
+    for (i, (a, e)) in actual.iter().zip(expected).enumerate() {
+        assert!((a - e).abs() <= tolerance, "element {i} is {a}, not {e}");
+    }
+}
+
+#[track_caller]
+pub fn expect_error<T>(result: Result<T>, kind: ErrorKind, phrases: &[&str]) {
+    let error = result.err().expect("an error");
+    assert_eq!(
+        nccl_cause(&error).map(nccl::Error::kind),
+        Some(kind),
+        "{error}"
+    );
+    for phrase in phrases {
+        assert!(
+            error.to_string().contains(phrase),
+            "{phrase:?} is not in: {error}"
+        );
+    }
+}
