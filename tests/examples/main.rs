@@ -214,3 +214,37 @@ fn the_ranks_that_are_left_redo_the_step_and_finish() {
     ];
     assert_eq!(sums.collect::<Vec<_>>(), expected);
 }
+
+/// The lines of four ranks, each of which has checked its result against one rank's.
+fn four_ranks_match_one(example: &str) -> Vec<String> {
+    let mut lines = succeeds(example, &[]);
+    lines.sort();
+    assert_eq!(lines.len(), 4, "{lines:?}");
+    for (rank, line) in lines.iter().enumerate() {
+        assert!(
+            line.starts_with(&format!("rank {rank}: ")) && line.ends_with("as on one rank"),
+            "{line}"
+        );
+    }
+    lines
+}
+
+#[test]
+fn a_tensor_parallel_mlp_matches_one_rank() {
+    assert!(four_ranks_match_one("tensor_parallel")[2].contains("[1, 0]"));
+}
+
+#[test]
+fn a_pipeline_matches_one_rank() {
+    four_ranks_match_one("pipeline");
+}
+
+#[test]
+fn a_mixture_with_an_idle_expert_matches_one_rank() {
+    assert!(four_ranks_match_one("mixture_of_experts")[3].contains(", 0] for its experts"));
+}
+
+#[test]
+fn zero_on_uneven_shards_matches_one_rank() {
+    assert!(four_ranks_match_one("zero")[3].contains("75..101"));
+}
