@@ -1,5 +1,6 @@
 //! The `nccl-rs` command.
 
+mod bench;
 mod doctor;
 mod run;
 mod text;
@@ -22,6 +23,8 @@ struct Cli {
 enum Command {
     /// Start a program once per rank, and stop all ranks when one fails
     Run(run::Args),
+    /// Time a collective and check its data, with the flags and the table of nccl-tests
+    Bench(Box<bench::Args>),
     /// Check the libraries, devices, network and settings, and try an all-reduce
     Doctor(doctor::Args),
 }
@@ -29,6 +32,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::run(args),
+        Command::Bench(args) => bench::run(*args),
         Command::Doctor(args) => doctor::run(args),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {

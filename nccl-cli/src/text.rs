@@ -35,3 +35,9 @@ pub fn ranks(ranks: &[usize]) -> String {
 pub fn hostname() -> String {
     plain(&gethostname::gethostname().to_string_lossy())
 }
+
+/// As `2026-01-31 23:59:59`, in UTC.
+pub fn now() -> String {
+    let time = humantime::format_rfc3339_seconds(std::time::SystemTime::now());
+    time.to_string().replace('T', " ").replace('Z', "")
+}

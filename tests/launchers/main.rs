@@ -1,4 +1,4 @@
-//! The example `job_allreduce` under the real launchers.
+//! The example `job_allreduce`, and the commands `bench` and `doctor`, under the real launchers.
 //!
 //! As root, after `.ci/install-launchers`:
 //!
@@ -12,4 +12,5 @@ mod mpi;
 mod own;
 mod sandbox;
 mod slurm;
+mod tools;
 mod torchrun;

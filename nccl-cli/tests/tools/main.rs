@@ -2,7 +2,10 @@
 
 #![cfg(target_os = "linux")]
 
+mod bench;
+mod bench_files;
 mod doctor;
 #[path = "../../../tests/mock/mod.rs"]
 mod mock;
 mod support;
+mod table;

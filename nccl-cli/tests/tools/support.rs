@@ -59,6 +59,14 @@ impl Shell {
         self.home.path().join(name)
     }
 
+    pub fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    pub fn json(&self, name: &str) -> Value {
+        serde_json::from_str(&self.read(name)).unwrap()
+    }
+
     /// Runs a line of shell in which `nccl-rs` is the command under test.
     pub fn run(&self, line: &str) -> Ran {
         let folder = Path::new(NCCL_RS).parent().unwrap();
@@ -117,13 +125,13 @@ pub fn copying_nccl() -> Mock {
     Mock::new("libnccl.so.2", SOURCE)
 }
 
-/// A CUDA runtime whose devices have the addresses that `driver.c` gives them.
+/// A CUDA runtime whose devices have addresses. `addressed.c` has one more macro to define.
 pub fn cudart() -> Mock {
     const SOURCE: &str = concat!(
-        "#define cudaDeviceGetPCIBusId idle_pci_bus_id\n",
+        "#define cudaDeviceGetPCIBusId idle_pci_bus_id\n#define cudaEventQuery idle_event_query\n",
         include_str!("../../../tests/mock/cudart.c"),
-        "#undef cudaDeviceGetPCIBusId\n#include <stdio.h>\n",
-        r#"API(cudaDeviceGetPCIBusId, (char *id, int n, int device), snprintf(id, n, "0000:F%d:00.0", device))"#
+        "#undef cudaDeviceGetPCIBusId\n#undef cudaEventQuery\n",
+        include_str!("addressed.c")
     );
     Mock::new("libcudart.so.12", SOURCE)
 }

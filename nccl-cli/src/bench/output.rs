@@ -1,0 +1,173 @@
+//! All that rank 0 prints and writes.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::Value;
+
+use super::analysis::{Analysis, Peak};
+use super::args::Choice;
+use super::baseline::Baseline;
+use super::case::{Case, Sweep};
+use super::row::{Row, Totals};
+use super::team::Team;
+use super::{Args, Plan, json, memory, plot, table};
+use crate::text::{bytes, plain};
+
+pub struct Output<'a> {
+    args: &'a Args,
+    team: &'a Team,
+    program: String,
+    peak: Peak,
+    baseline: Option<Baseline>,
+    json: Option<(File, PathBuf, Value)>,
+    /// On standard error, if that is a terminal. It is drawn only between measurements.
+    progress: ProgressBar,
+    rows: Vec<Row>,
+}
+
+impl<'a> Output<'a> {
+    /// Finds what is wrong with the files before any time is spent, and prints the header.
+    pub fn start(team: &'a Team, args: &'a Args, plan: &Plan) -> Result<Self> {
+        let baseline = args.baseline.as_ref().map(|path| {
+            let cases = plan.sweeps.iter().flat_map(|&sweep| plan.cases(sweep));
+            Baseline::read(path, team.runtime.is_emulated(), cases)
+                .with_context(|| format!("cannot use the baseline {path:?}"))
+        });
+        let baseline = baseline.transpose()?;
+        if let Some(path) = &args.plot {
+            plot::check(plan.sweeps.len())?;
+            File::options()
+                .append(true)
+                .create(true)
+                .open(path)
+                .with_context(|| format!("cannot write {path:?}"))?;
+        }
+        let json = args
+            .output_file
+            .as_ref()
+            .map(|path| json::create(path).with_context(|| format!("cannot write {path:?}")));
+        let json = json
+            .transpose()?
+            .map(|(file, path)| (file, path, json::opening(team, args)));
+        let peak = match args.peak {
+            Some(given) => (given, None),
+            None => memory::copy_bandwidth(&team.devices[0], plan.room)
+                .map(|(speed, size)| (speed, Some(size)))?,
+        };
+        let rows = (plan.sweeps.len() * plan.sizes.len()) as u64;
+        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} rows, {elapsed}  {msg}")?;
+        let output = Self {
+            args,
+            team,
+            program: match args.collective {
+                Choice::One(collective) => format!("{}_perf", collective.name()),
+                Choice::All => "all".to_owned(),
+            },
+            peak: Peak {
+                gigabytes_per_second: peak.0,
+                copied: peak.1,
+            },
+            baseline,
+            json,
+            progress: ProgressBar::new(rows.saturating_mul(args.run_cycles.max(1) as u64))
+                .with_style(style),
+            rows: Vec::new(),
+        };
+        let mut lines = table::header(team, args, &output.program);
+        lines.extend(plan.notes.iter().map(|note| format!("# {note}")));
+        lines.extend(output.json.iter().map(|json| {
+            format!(
+                "# Writing JSON output to {}",
+                plain(&json.1.to_string_lossy())
+            )
+        }));
+        lines.extend(table::headings(args));
+        output.print(lines)?;
+        Ok(output)
+    }
+
+    fn print(&self, lines: impl IntoIterator<Item = String>) -> Result<()> {
+        let text = String::from_iter(lines.into_iter().map(|line| line + "\n"));
+        let written = self
+            .progress
+            .suspend(|| io::stdout().write_all(text.as_bytes()));
+        written.context("cannot print the table")
+    }
+
+    fn analysis(&self) -> Analysis<'_> {
+        Analysis {
+            peak: &self.peak,
+            baseline: self.baseline.as_ref(),
+            roster: &self.team.roster,
+        }
+    }
+
+    /// The columns do not say which collective a row is of.
+    pub fn begin_sweep(&self, sweep: Sweep) -> Result<()> {
+        let last = self.rows.last().map(|row| row.case.sweep.collective);
+        let is_new = self.args.collective == Choice::All && last != Some(sweep.collective);
+        self.print(is_new.then(|| format!("# {}", sweep.collective.name())))
+    }
+
+    pub fn begin_row(&self, case: &Case) {
+        self.progress
+            .set_message(format!("{}, {}", case.sweep.label(), bytes(case.bytes())));
+    }
+
+    pub fn end_row(&mut self, row: Row) -> Result<()> {
+        self.progress.inc(1);
+        self.print([table::row(&row, self.args)])?;
+        self.rows.push(row);
+        Ok(())
+    }
+
+    /// A run with no end is analysed as it goes, and keeps nothing.
+    pub fn end_cycle(&mut self) -> Result<()> {
+        if self.args.run_cycles == 0 {
+            self.print(self.analysis().lines(&self.rows))?;
+            self.rows.clear();
+            self.progress.set_position(0);
+        }
+        Ok(())
+    }
+
+    /// After an `error`, the files get the rows so far, and the table gets no closing lines.
+    pub fn finish(mut self, totals: &Totals, error: Option<String>) -> Result<()> {
+        self.progress.finish_and_clear();
+        let is_whole = error.is_none();
+        if let Some((mut file, path, mut document)) = self.json.take() {
+            let results = self
+                .rows
+                .iter()
+                .map(|row| json::result(row, self.args, &self.analysis()));
+            json::close(
+                &mut document,
+                results.collect(),
+                totals,
+                self.peak.gigabytes_per_second,
+                error,
+            );
+            file.write_all(format!("{document}\n").as_bytes())
+                .with_context(|| format!("cannot write {path:?}"))?;
+        }
+        if let Some(path) = &self.args.plot {
+            let picture = plot::draw(&self.rows, &self.analysis(), self.team);
+            fs::write(path, picture).with_context(|| format!("cannot write {path:?}"))?;
+        }
+        if is_whole {
+            self.print(self.analysis().lines(&self.rows))?;
+            self.print(
+                self.team
+                    .runtime
+                    .is_emulated()
+                    .then(|| format!("# {}", table::EMULATOR)),
+            )?;
+            self.print(table::footer(totals, &self.program))?;
+        }
+        Ok(())
+    }
+}

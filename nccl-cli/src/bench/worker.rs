@@ -1,0 +1,243 @@
+//! What one thread does with its ranks: the warm-up, the timed loop and the checks.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nccl::{Capture, Graph, Op, Result, Timestamp, group};
+use serde::{Deserialize, Serialize};
+
+use super::Args;
+use super::case::Case;
+use super::data::Data;
+use super::member::{Batch, Member};
+
+/// One thread's figures for one case and placement. Times are per op.
+#[derive(Serialize, Deserialize)]
+pub struct Sample {
+    pub seconds: f64,
+    pub enqueue_seconds: f64,
+    /// `None` if the data was not checked.
+    pub wrong: Option<u64>,
+    /// With -I, each iteration's nanoseconds on the slowest of the thread's devices.
+    pub iterations: Vec<u64>,
+}
+
+pub struct Worker<'a> {
+    pub args: &'a Args,
+    pub members: &'a mut [Member],
+}
+
+impl Worker<'_> {
+    fn batch<'c>(&self, case: &'c Case, in_place: bool) -> Batch<'c> {
+        Batch {
+            case,
+            in_place: in_place && case.sweep.collective.has_in_place(),
+            unalign: self.args.unalign,
+            width: 1,
+            turn: 0,
+        }
+    }
+
+    fn ops(&mut self, batch: Batch<'_>) -> Result<Vec<Op<'_>>> {
+        let mut ops = Vec::with_capacity(2 * batch.width * self.members.len());
+        for member in self.members.iter_mut() {
+            member.issue(batch, &mut ops)?;
+        }
+        Ok(ops)
+    }
+
+    fn enqueue(&mut self, batch: Batch<'_>) -> Result<()> {
+        match <[Op; 1]>::try_from(self.ops(batch)?) {
+            Ok([only]) => only.enqueue(),
+            Err(ops) => group(ops),
+        }
+    }
+
+    fn capture(&mut self, batch: Batch<'_>, turns: usize) -> Result<Graph> {
+        let mut capture = Capture::new();
+        for turn in 0..turns {
+            capture.group(self.ops(Batch { turn, ..batch })?)?;
+        }
+        capture.finish()
+    }
+
+    fn wait(&self) -> Result<()> {
+        for member in &*self.members {
+            let event = member.stream.record()?;
+            // A wait that sleeps ends up to 6% late. But the emulator needs the processor.
+            if member.comm.device().runtime().is_emulated() {
+                event.wait()?;
+            }
+            while !event.is_done()? {
+                thread::yield_now();
+            }
+        }
+        Ok(())
+    }
+
+    /// Through NCCL, since ranks leave a barrier of the job's store too far apart.
+    fn barrier(&self) -> Result<()> {
+        group(
+            self.members
+                .iter()
+                .map(|member| member.comm.barrier(&member.stream)),
+        )?;
+        self.wait()
+    }
+
+    fn timestamps(&self) -> Result<Vec<Timestamp>> {
+        self.members
+            .iter()
+            .map(|member| member.stream.timestamp())
+            .collect()
+    }
+
+    pub fn warm_up(&mut self, case: &Case) -> Result<()> {
+        let batch = self.batch(case, false);
+        (0..self.args.warmup_iters).try_for_each(|turn| self.enqueue(Batch { turn, ..batch }))?;
+        self.wait()
+    }
+
+    pub fn measure(&mut self, case: &Case, in_place: bool, seed: u64) -> Result<Sample> {
+        let (args, batch) = (self.args, self.batch(case, in_place));
+        // The first op of a size may make connections.
+        self.enqueue(batch)?;
+        self.wait()?;
+        let mut marks = Vec::new();
+        let (enqueued, completed) = match args.cudagraph {
+            0 => self.time_iterations(batch, &mut marks)?,
+            launches => {
+                let graph = self.capture(
+                    Batch {
+                        width: args.agg_iters,
+                        ..batch
+                    },
+                    args.iters,
+                )?;
+                self.barrier()?;
+                let started = Instant::now();
+                (0..launches).try_for_each(|_| graph.replay())?;
+                let enqueued = started.elapsed();
+                self.wait()?;
+                (enqueued, started.elapsed())
+            }
+        };
+        let iteration = |pair: &[Vec<Timestamp>]| {
+            let mut spans = pair[1]
+                .iter()
+                .zip(&pair[0])
+                .map(|(end, start)| end.since(start));
+            let longest = spans.try_fold(Duration::ZERO, |longest, span| {
+                span.map(|span| span.max(longest))
+            })?;
+            Ok(longest.as_nanos() as u64 / args.agg_iters as u64)
+        };
+        // With -z 3 the barrier lies between one iteration's end and the next one's start.
+        let iterations = marks
+            .windows(2)
+            .step_by(if args.blocking == 3 { 2 } else { 1 });
+        let ops = args.iters as f64 * args.agg_iters as f64 * args.cudagraph.max(1) as f64;
+        let checked = args.check > 0 && batch.in_place == in_place;
+        Ok(Sample {
+            seconds: completed.as_secs_f64() / ops,
+            enqueue_seconds: enqueued.as_secs_f64() / ops,
+            iterations: iterations.map(iteration).collect::<Result<_>>()?,
+            wrong: checked.then(|| self.check(batch, seed)).transpose()?,
+        })
+    }
+
+    /// Returns the time until all were enqueued, and until they had completed.
+    fn time_iterations(
+        &mut self,
+        batch: Batch<'_>,
+        marks: &mut Vec<Vec<Timestamp>>,
+    ) -> Result<(Duration, Duration)> {
+        let args = self.args;
+        let mut mark = |worker: &Self| match args.per_iter_timing {
+            0 => Ok(()),
+            _ => worker.timestamps().map(|stamps| marks.push(stamps)),
+        };
+        let mut in_barriers = Duration::ZERO;
+        self.barrier()?;
+        let started = Instant::now();
+        for iteration in 0..args.iters {
+            mark(self)?;
+            if let 1 | 2 = args.blocking {
+                for turn in iteration * args.agg_iters..(iteration + 1) * args.agg_iters {
+                    self.enqueue(Batch { turn, ..batch })?;
+                    self.wait()?;
+                    if args.blocking == 1 {
+                        self.barrier()?;
+                    }
+                }
+            } else {
+                self.enqueue(Batch {
+                    turn: iteration,
+                    width: args.agg_iters,
+                    ..batch
+                })?;
+            }
+            if args.blocking == 3 {
+                mark(self)?;
+                self.wait()?;
+                let paused = Instant::now();
+                self.barrier()?;
+                in_barriers += paused.elapsed();
+            }
+        }
+        if args.blocking != 3 {
+            mark(self)?;
+        }
+        let enqueued = started.elapsed() - in_barriers;
+        if args.blocking == 0 {
+            self.wait()?;
+        }
+        Ok((enqueued, started.elapsed() - in_barriers))
+    }
+
+    /// The wrong elements of the worst run. All runs are made, as other ranks may have seen none.
+    fn check(&mut self, batch: Batch<'_>, seed: u64) -> Result<u64> {
+        let graph = (self.args.cudagraph > 0)
+            .then(|| self.capture(batch, 1))
+            .transpose()?;
+        let mut worst = 0;
+        for run in 0..self.args.check as u64 {
+            let data = Data {
+                data_type: batch.case.sweep.data_type,
+                operator: batch.case.sweep.reduction(),
+                ranks: batch.case.ranks,
+                seed: seed * self.args.check as u64 + run,
+            };
+            self.members
+                .iter_mut()
+                .try_for_each(|member| member.prepare(batch, &data))?;
+            // With windows, a rank may write into a peer that has not launched yet.
+            self.barrier()?;
+            match &graph {
+                Some(graph) => graph.replay()?,
+                None => self.enqueue(batch)?,
+            }
+            self.wait()?;
+            let wrong = self
+                .members
+                .iter_mut()
+                .map(|member| member.count_wrong(batch, &data));
+            worst = worst.max(wrong.sum::<Result<u64>>()?);
+        }
+        Ok(worst)
+    }
+}
+
+/// Runs `work` on each of the process's threads. One that fails releases the others.
+pub fn on_threads<T: Send>(
+    members: &mut [Member],
+    args: &Args,
+    work: impl Fn(&mut Worker<'_>) -> Result<T> + Sync,
+) -> anyhow::Result<Vec<T>> {
+    let comms: Vec<_> = members.iter().map(|member| member.comm.clone()).collect();
+    super::team::each(members.chunks_mut(args.ngpus).collect(), |members| {
+        let current = members[0].comm.device().make_current();
+        let outcome = current.and_then(|()| work(&mut Worker { args, members }));
+        outcome.inspect_err(|_| comms.iter().for_each(|comm| comm.abort()))
+    })
+}

@@ -1,0 +1,185 @@
+//! What `bench` writes and reads: JSON, baselines and plots.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::bench::QUICK;
+use crate::support::Shell;
+use crate::table::parse;
+
+const SWEEP: &str = "all_reduce -g 2 -b 1K -e 4K -f 2";
+
+#[test]
+fn the_json_has_the_layout_of_nccl_tests_and_no_secret() {
+    let shell = Shell::emulated()
+        .with("NCCL_IB_HCA", "\"mlx5\"\n")
+        .with("NCCL_RS_SECRET", "sesame")
+        .with("NCCL_RS_SECRTE", "sesame")
+        .with("NCCL_SOCKET_MAGIC", "sesame")
+        .with("AWS_SECRET_ACCESS_KEY", "sesame");
+    let line = format!("{QUICK} {SWEEP} -J out.json");
+    shell
+        .run(&line)
+        .exits(0)
+        .says("# Writing JSON output to out.json\n");
+    let (text, found) = (shell.read("out.json"), shell.json("out.json"));
+    assert!(!text.contains("sesame"));
+    let env = [
+        "NCCL_IB_HCA=\"mlx5\"\n",
+        "NCCL_RAS_ENABLE=0",
+        "NCCL_RS_RUNTIME=emu",
+        "NCCL_SOCKET_IFNAME=lo",
+    ];
+    for (pointer, expected) in [
+        ("/version", json!(3)),
+        ("/nccl_rs/format", json!(1)),
+        ("/nccl_rs/emulated", json!(true)),
+        ("/env", json!(env)),
+        ("/args/1", json!("bench")),
+        ("/nccl_version", json!(23207)),
+        ("/config/step_factor", json!(2)),
+        ("/config/maximum_bytes", json!(4096)),
+        ("/config/parallel_init", json!("false")),
+        ("/config/devices/1/rank", json!(1)),
+        ("/results/2/count", json!(1024)),
+        ("/results/2/root", json!("    -1")),
+        ("/results/2/in_place/nwrong", json!(0)),
+        ("/results/2/actual_iterations", json!(2)),
+        ("/out_of_bounds", json!({"count": 0, "okay": "true"})),
+        ("/average_bus_bandwidth/okay", json!("unchecked")),
+        ("/errors", json!([])),
+    ] {
+        assert_eq!(found.pointer(pointer), Some(&expected), "{pointer}");
+    }
+    shell.run(&line).exits(0).says("out.json.0\n");
+    assert_eq!(shell.read("out.json"), text);
+}
+
+/// As nccl-tests writes it, with a time of a second at 2 KiB.
+fn of_nccl_tests(program: &str) -> Value {
+    json!({
+        "version": 3,
+        "args": [program, "-g", "2"],
+        "results": [{
+            "size": 2048, "count": 512, "type": "float", "redop": "sum", "root": "    -1",
+            "out_of_place": {"time": 1e6, "alg_bw": 0.0, "bus_bw": 0.0, "nwrong": 0.0},
+            "in_place": {"time": "nan", "alg_bw": "nan", "bus_bw": "nan", "nwrong": null},
+        }],
+    })
+}
+
+#[test]
+fn a_baseline_gives_a_ratio_for_each_size_that_it_has() {
+    let shell = Shell::emulated();
+    shell.run(&format!("{QUICK} {SWEEP} -J old.json")).exits(0);
+    let ran = shell
+        .run(&format!("{QUICK} {SWEEP} -J new.json --baseline old.json"))
+        .exits(0);
+    assert_eq!(parse(&ran.out).right().rows.len(), 3);
+    let [old, new] =
+        ["old.json", "new.json"].map(|name| shell.json(name)["results"][1]["in_place"].clone());
+    let ratio = old["time"].as_f64().unwrap() / new["time"].as_f64().unwrap();
+    assert!((new["speedup"].as_f64().unwrap() / ratio - 1.0).abs() < 1e-9);
+    ran.says(&format!(" {ratio:.2}x"));
+
+    let foreign = format!(
+        "\u{feff}{}\r\n",
+        of_nccl_tests("./build/all_reduce_perf_mpi")
+    );
+    fs::write(shell.path("foreign"), foreign).unwrap();
+    let ran = shell.run(&format!("{QUICK} {SWEEP} -J third.json --baseline foreign"));
+    ran.exits(0)
+        .says("the baseline ran on GPUs, and this on the CPU emulator");
+    let results = &shell.json("third.json")["results"];
+    let [time, speedup] =
+        ["time", "speedup"].map(|key| results[1]["out_of_place"][key].as_f64().unwrap());
+    assert!((time * speedup - 1e6).abs() < 1e-3);
+    assert!(
+        results[1]["in_place"]["speedup"].is_null()
+            && results[0]["out_of_place"]["speedup"].is_null()
+    );
+}
+
+#[test]
+fn a_damaged_or_foreign_baseline_is_refused_before_the_run() {
+    let shell = Shell::emulated();
+    let whole = of_nccl_tests("all_reduce_perf").to_string();
+    for (content, words) in [
+        ("", "not what -J writes"),
+        (&whole[..whole.len() / 2], "EOF"),
+        ("#  size count", "not what -J writes"),
+        (r#"{"traceEvents": []}"#, "missing field"),
+        (&"[".repeat(10_000), "not what -J writes"),
+        (r#"{"nccl_rs": {"format": 2}}"#, "format 2"),
+        (&whole.replace("2048", "-1"), "not what -J writes"),
+        (&whole.replace("1000000.0", "0"), "no time"),
+        (&of_nccl_tests("reduce_perf").to_string(), "no time"),
+    ] {
+        fs::write(shell.path("old.json"), content).unwrap();
+        let ran = shell
+            .run(&format!("{QUICK} {SWEEP} --baseline old.json"))
+            .exits(1);
+        assert_eq!(
+            ran.says("cannot use the baseline \"old.json\"")
+                .says(words)
+                .out,
+            ""
+        );
+    }
+    for path in ["absent", "."] {
+        shell
+            .run(&format!("{QUICK} {SWEEP} --baseline {path}"))
+            .exits(1)
+            .says("cannot use the baseline");
+    }
+}
+
+/// The texts of a well-formed picture, and the positions of its markers.
+fn picture(shell: &Shell, flags: &str) -> (Vec<String>, Vec<[f64; 2]>) {
+    shell
+        .run(&format!("{QUICK} {flags} --plot out.svg"))
+        .exits(0);
+    let text = shell.read("out.svg");
+    assert!(!text.contains("NaN") && !text.contains("inf"));
+    let document = roxmltree::Document::parse(&text).unwrap();
+    let tagged = |name| {
+        document
+            .descendants()
+            .filter(move |node| node.has_tag_name(name))
+    };
+    let centre = |node: roxmltree::Node| {
+        ["cx", "cy"].map(|name| node.attribute(name).unwrap().parse().unwrap())
+    };
+    let texts = tagged("text").filter_map(|node| node.text().map(str::to_owned));
+    (texts.collect(), tagged("circle").map(centre).collect())
+}
+
+#[test]
+fn the_plot_shows_each_measurement_and_names_the_emulator() {
+    let shell = Shell::emulated();
+    let (texts, markers) = picture(&shell, &format!("{SWEEP} -J out.json"));
+    for expected in [
+        "all_reduce float sum, 2 ranks",
+        "Bus bandwidth (GB/s)",
+        "in place",
+        "2 KiB",
+    ] {
+        assert!(texts.iter().any(|text| text == expected), "{expected}");
+    }
+    assert!(texts[1].starts_with("CPU EMULATOR"));
+    // Two panels of two series of three sizes. The last are the times out of place, on log scales.
+    assert_eq!(markers.len(), 12);
+    let [a, b, c] = [9, 10, 11].map(|i| markers[i]);
+    assert!(a[0] < b[0] && ((b[0] - a[0]) - (c[0] - b[0])).abs() < 0.2);
+    let time = |i: usize| {
+        shell.json("out.json")["results"][i]["out_of_place"]["time"]
+            .as_f64()
+            .unwrap()
+    };
+    assert!((a[1] - c[1]) * (time(2) - time(0)) >= 0.0);
+
+    let (texts, _) = picture(&shell, "all -g 2 -b 1K");
+    assert!(texts.iter().any(|text| text.starts_with("reduce_scatter")));
+    picture(&shell, "all_gather -g 2 -b 0 -e 8 -f 2");
+}
