@@ -225,3 +225,55 @@ fn two_threads_on_one_communicator_take_turns() {
             .eq(1..=2 * ROUNDS + 1)
     );
 }
+
+/// Each rank's first op lets its later ones skip the general path.
+#[test]
+fn a_group_keeps_its_order_and_numbers_on_either_path() {
+    let rig = Rig::new(2);
+    let mut inbox = rig.buffer(1, &[0u8; 70]);
+    let outbox = rig.buffer(0, &Vec::from_iter(1..=70u8));
+    let parts = || (0..70).map(|i| outbox.view().slice(i..=i));
+    let [sender, receiver] = [&rig.comms[0], &rig.comms[1]];
+    group([sender.send(&outbox, 1), receiver.recv(&mut inbox, 0)]).unwrap();
+    for mixed in [false, true] {
+        inbox.view_mut().fill(0).unwrap();
+        let mut sends: Vec<_> = parts().map(|part| sender.send(part, 1)).collect();
+        if mixed {
+            sends.insert(30, sender.barrier(outbox.stream()));
+        }
+        let barrier = mixed.then(|| receiver.barrier(&rig.streams[1]));
+        group(sends).unwrap();
+        let recvs = inbox
+            .view_mut()
+            .chunks(1)
+            .map(|part| receiver.recv(part, 0));
+        group(recvs.chain(barrier)).unwrap();
+        assert_eq!(inbox.to_vec().unwrap(), outbox.to_vec().unwrap());
+    }
+    let record = sender.flight_record();
+    let sends = record.ops().iter().filter(|op| op.peer() == Some(1));
+    assert!(sends.map(|op| op.number()).eq(1..=141));
+    assert!(record.ops().iter().all(|op| op.is_confirmed()));
+}
+
+#[test]
+fn a_failure_sticks_to_the_stream_that_an_op_changed_back_to() {
+    let rig = Rig::new(2);
+    let side = nccl::Stream::new(rig.streams[0].device()).unwrap();
+    let mut first = rig.buffer(0, &[0u8]);
+    let mut second = nccl::DeviceBuffer::<u8>::zeros(&side, 1).unwrap();
+    let mut peer = rig.buffer(1, &[0u8]);
+    let sum = nccl::ReduceOp::Sum;
+    for buffer in [&mut first, &mut second] {
+        let theirs = rig.comms[1].all_reduce_in_place(&mut peer, sum);
+        group([rig.comms[0].all_reduce_in_place(&mut *buffer, sum), theirs]).unwrap();
+        buffer.stream().synchronize().unwrap();
+    }
+    rig.comms[0]
+        .all_reduce_in_place(&mut first, sum)
+        .enqueue()
+        .unwrap();
+    rig.comms[0].abort();
+    assert_eq!(first.to_vec().unwrap_err().kind(), nccl::ErrorKind::Aborted);
+    assert_eq!(second.to_vec().unwrap(), [0]);
+}

@@ -29,7 +29,16 @@ fn a_collective_that_nccl_refuses_leaves_no_trace() {
     let (comm, mut buffer) = failing_with(4);
     let stream = buffer.stream().clone();
     let alone = comm.all_reduce_in_place(&mut buffer, Sum).enqueue();
-    for refused in [alone, group([comm.barrier(&stream), comm.barrier(&stream)])] {
+    let mut other = DeviceBuffer::<u8>::zeros(&stream, 1).unwrap();
+    let [first, plain] = [(); 2].map(|()| {
+        group([&mut buffer, &mut other].map(|buffer| comm.all_reduce_in_place(buffer, Sum)))
+    });
+    for refused in [
+        alone,
+        first,
+        plain,
+        group([comm.barrier(&stream), comm.barrier(&stream)]),
+    ] {
         let error = expect_error(
             refused,
             InvalidArgument,

@@ -12,6 +12,7 @@ mod format;
 mod graphs;
 mod ops;
 mod oracle;
+mod shapes;
 mod suite;
 mod support;
 mod table;

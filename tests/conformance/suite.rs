@@ -9,6 +9,7 @@ use nccl_workspace::{Outcome, Rank};
 use crate::case::Kind;
 use crate::cases;
 use crate::checker::{Checker, Issue};
+use crate::shapes::*;
 
 type Part = fn(&mut Checker, &Communicator) -> Outcome;
 
@@ -32,6 +33,10 @@ pub fn run(rank: &Rank) -> Outcome {
         all_ranks_get_the_same_bits_from_an_inexact_sum,
         a_barrier_waits_for_the_last_rank,
         a_configured_op_gives_the_same_result,
+        tokens_reach_their_experts_and_return,
+        uneven_ops_replay_in_a_graph,
+        an_estimate_runs_nothing,
+        a_put_arrives_before_its_signal,
         split_orders_each_colour_by_key,
     ];
     let more: &[_] = match rank.size() {

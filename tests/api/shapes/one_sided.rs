@@ -1,0 +1,113 @@
+use nccl::{DeviceBuffer, OpConfig, WindowFlags, group, register_windows};
+use nccl_workspace::Rig;
+
+use crate::refusals::assert_refused;
+
+fn windows(rig: &Rig, flags: WindowFlags) -> Vec<DeviceBuffer<u32>> {
+    let allocate = |stream| DeviceBuffer::registrable(stream, 8).unwrap();
+    let mut buffers: Vec<_> = rig.streams.iter().map(allocate).collect();
+    // SAFETY: all ranks register alike, and each test orders its own puts.
+    unsafe { register_windows(rig.comms.iter().zip(&mut buffers), flags) }.unwrap();
+    buffers
+}
+
+#[test]
+fn a_put_needs_equal_ranges_in_windows_of_its_communicator() {
+    let rig = Rig::new(2);
+    let symmetric = windows(&rig, WindowFlags::SYMMETRIC);
+    let (plain, own) = (
+        windows(&rig, WindowFlags::default()),
+        rig.buffer(0, &[0u32; 8]),
+    );
+    let (window, other) = (symmetric[0].view(), rig.more_comms(&Default::default()));
+    let (comm, foreign) = (&rig.comms[0], &other[0]);
+    for (comm, src, dst, peer, phrase) in [
+        (
+            comm,
+            own.view(),
+            window,
+            1,
+            "source does not lie in a symmetric window",
+        ),
+        (
+            comm,
+            plain[0].view(),
+            window,
+            1,
+            "source does not lie in a symmetric window",
+        ),
+        (foreign, window, window, 1, "window of this communicator"),
+        (
+            comm,
+            window,
+            own.view(),
+            1,
+            "destination does not lie in a window",
+        ),
+        (comm, window, window.slice(1..), 1, "holds 7 elements"),
+        (comm, window, symmetric[1].view(), 1, "different streams"),
+        (comm, window, window, 2, "peer is 2"),
+    ] {
+        // SAFETY: no rank uses its window meanwhile.
+        let put = unsafe { comm.put(src, dst, peer) };
+        assert_refused(&rig, &["put at", phrase], || put.enqueue());
+    }
+}
+
+#[test]
+fn signals_need_a_peer_and_a_count_that_nccl_can_take() {
+    let rig = Rig::new(2);
+    let (comm, stream, config) = (&rig.comms[0], &rig.streams[0], OpConfig::default());
+    for (op, phrase) in [
+        (comm.signal(stream, 2), "peer is 2"),
+        (
+            comm.wait_signal(stream, usize::MAX, 1),
+            "must be from 0 to 1",
+        ),
+        (comm.wait_signal(stream, 1, 0), "waits for 0 signals"),
+        (comm.wait_signal(stream, 1, 1 << 31), "1 to 2147483647"),
+        (comm.signal(&rig.streams[1], 1), "on device 1"),
+        (comm.signal(stream, 1).config(&config), "no config"),
+    ] {
+        assert_refused(&rig, &[phrase], || op.enqueue());
+    }
+}
+
+#[test]
+fn a_wait_holds_its_stream_and_no_collective_is_counted() {
+    let rig = Rig::new(2);
+    let mut windows = windows(&rig, WindowFlags::SYMMETRIC);
+    let ([a, b], streams) = ([&rig.comms[0], &rig.comms[1]], &rig.streams);
+    windows[0].view_mut().fill(9).unwrap();
+    group([a.signal(&streams[0], 1), b.signal(&streams[1], 0)]).unwrap();
+    let arrived = b.wait_signal(&streams[1], 0, 2).start().unwrap();
+    assert!(!arrived.is_done().unwrap());
+
+    let window = windows[0].view();
+    // SAFETY: rank 1 reads its window only behind its wait for this put.
+    unsafe { a.put(window.slice(..2), window.slice(5..7), 1) }
+        .enqueue()
+        .unwrap();
+    assert_eq!(windows[1].to_vec().unwrap(), [0, 0, 0, 0, 0, 9, 9, 0]);
+
+    let last = |rank: usize| {
+        rig.comms[rank]
+            .flight_record()
+            .ops()
+            .last()
+            .unwrap()
+            .to_string()
+    };
+    assert!(
+        last(0).starts_with("put #2 (2 x u32 at byte 20, to rank 1)"),
+        "{}",
+        last(0)
+    );
+    assert!(
+        last(1).starts_with("wait_signal #2 (2 signals, from rank 0)"),
+        "{}",
+        last(1)
+    );
+    rig.assert_works(&rig.comms);
+    assert!(last(0).starts_with("all_reduce #2 ") && last(1).starts_with("all_reduce #2 "));
+}
