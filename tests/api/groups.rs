@@ -277,3 +277,46 @@ fn a_failure_sticks_to_the_stream_that_an_op_changed_back_to() {
     assert_eq!(first.to_vec().unwrap_err().kind(), nccl::ErrorKind::Aborted);
     assert_eq!(second.to_vec().unwrap(), [0]);
 }
+
+#[test]
+fn settings_that_nccl_cannot_combine_in_a_group_are_refused() {
+    let rig = Rig::new(2);
+    let (comm, stream) = (&rig.comms[0], &rig.streams[0]);
+    let barrier = || comm.barrier(stream);
+    let clustered = nccl::OpConfig::default().cga_cluster_size(2);
+    assert_refused(&rig, &["same cga_cluster_size"], || {
+        group([barrier().config(&clustered), barrier()])
+    });
+
+    let mut event = std::ptr::null_mut();
+    // SAFETY: the out-pointer is valid, and the event outlives every op, as none is enqueued.
+    let with_event = unsafe {
+        rig.cuda().cudaEventCreateWithFlags.unwrap()(&mut event, cuda_sys::cudaEventDisableTiming);
+        nccl::OpConfig::default().launch_event(event.cast())
+    };
+    assert_refused(&rig, &["only one op"], || {
+        group([barrier().config(&with_event), barrier().config(&with_event)])
+    });
+    let mut buffer = rig.buffer(0, &[0u8]);
+    assert_refused(&rig, &["no launch event"], || {
+        let op = comm.all_gather_uneven_in_place(&mut buffer, &[1, 0]);
+        op.config(&with_event).enqueue()
+    });
+    // SAFETY: nothing uses the event.
+    unsafe { rig.cuda().cudaEventDestroy.unwrap()(event) };
+
+    let others = rig.more_comms(&nccl::Config::default().blocking(false));
+    assert_refused(&rig, &["mix blocking and non-blocking"], || {
+        group([barrier(), others[0].barrier(stream)])
+    });
+}
+
+#[test]
+fn an_op_can_be_given_another_call_site() {
+    let rig = Rig::new(1);
+    let site = std::panic::Location::caller();
+    let op = rig.comms[0].barrier(&rig.streams[0]);
+    op.at(site).enqueue().unwrap();
+    let record = rig.comms[0].flight_record();
+    assert_eq!(record.ops().last().unwrap().location(), site);
+}

@@ -4,12 +4,12 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use nccl_sys::{ncclCollConfig_t, ncclInvalidArgument};
+use nccl_sys::{ncclCollConfig_t, ncclInvalidArgument, ncclInvalidUsage};
 use smallvec::SmallVec;
 
 use super::issue::Launch;
 use super::member::{Left, Member};
-use super::{Call, OpKind, agreement};
+use super::{Call, OpKind, agreement, support};
 use crate::backoff::{poll, poll_for};
 use crate::comm::{Core, Turn};
 use crate::native::{Context, NcclFailure, nccl};
@@ -48,8 +48,14 @@ impl Issued {
 
     /// Notes the answer to `call`, and returns whether to go on with the next.
     pub fn note(&mut self, call: &Call<'_>, turn: &Turn<'_>, failure: NcclFailure) -> bool {
-        self.refused = failure.code == Some(ncclInvalidArgument);
+        // NCCL says this of a one-sided op, before it queues anything, if the driver is too old or
+        // there has been no window yet.
+        let unready = call.signature.kind.is_one_sided() && failure.code == Some(ncclInvalidUsage);
+        self.refused = unready || failure.code == Some(ncclInvalidArgument);
         self.note_end(call, turn, failure);
+        if unready && let Err(error) = &mut self.outcome {
+            *error = error.clone().with_kind(ErrorKind::Unsupported).fatal(false);
+        }
         self.outcome.is_ok()
     }
 
@@ -167,6 +173,9 @@ impl<'a, 'b> Batch<'a, 'b> {
         for leader in &leaders {
             members.push(join(leader)?);
             agreement::check_self_transfers(calls, leader.core)?;
+            if !configs.is_empty() {
+                support::check_configs(calls, leader.core)?;
+            }
         }
         agreement::check_siblings(calls, &members)?;
         Ok(Self {

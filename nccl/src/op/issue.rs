@@ -297,7 +297,7 @@ impl Launch {
         Ok(())
     }
 
-    /// NCCL has one signal and one context for each pair of ranks, both 0, and no flags.
+    /// With signal 0 and context 0, which every version has, and no flags.
     unsafe fn one_sided(self, call: &Call<'_>) -> Called {
         let Self {
             send,

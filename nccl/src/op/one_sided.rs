@@ -7,9 +7,9 @@ use super::flaw::Flaw;
 use crate::memory::WindowPlace;
 use crate::{AnyElement, Communicator, DeviceSlice, Op, OpKind, Stream};
 
-/// One-sided ops need NCCL 2.29, and a communicator that supports windows; NCCL refuses them on
-/// others. The first on a communicator sets up its signals and waits on the host for all ranks, so
-/// every rank must issue one. Puts and signals to one rank arrive in order.
+/// One-sided ops need NCCL 2.29, and a communicator that has a window; NCCL refuses them on others.
+/// The first on a communicator may set up its signals and wait on the host for all ranks, so every
+/// rank must issue one. Puts and signals to one rank arrive in order.
 impl Communicator {
     /// Writes `src` into the memory of `peer`, and then gives it a [`signal`](Self::signal).
     ///

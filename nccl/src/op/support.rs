@@ -1,8 +1,11 @@
-//! Checks of an op against its library, device and stream.
+//! Checks of an op against its library, device and stream, and of the configs in a group.
+
+use std::sync::Arc;
 
 use nccl_sys::ncclCollConfig_t;
 
 use super::{Call, OpKind};
+use crate::comm::Core;
 use crate::{Error, ErrorKind, ReductionKind, Result};
 
 impl Call<'_> {
@@ -30,6 +33,11 @@ impl Call<'_> {
         if kind.is_one_sided() || kind == OpKind::AllToAllUneven {
             return Err(Error::invalid("NCCL has no config for this kind of op"));
         }
+        if kind.is_uneven() && config.launch_event.is_some() {
+            return Err(Error::invalid(
+                "an uneven op is several of NCCL's, so it takes no launch event",
+            ));
+        }
         config.to_raw(version).map(Some)
     }
 
@@ -44,11 +52,43 @@ impl Call<'_> {
             stream.device.context(),
             "the op's memory",
         )?;
+        // NCCL would leave the blocking one in progress for good.
+        if self.core.config.is_nonblocking() != first.core.config.is_nonblocking() {
+            return Err(Error::invalid(
+                "a group cannot mix blocking and non-blocking communicators",
+            ));
+        }
         stream.check_thread()?;
         if stream.is_per_thread() && self.core.is_nonblocking() {
-            let message = "with NCCL_COMM_BLOCKING=0 NCCL launches from another thread, so the per-thread default stream cannot be used";
+            let message = "a non-blocking communicator, as with NCCL_COMM_BLOCKING=0, launches from another thread, so the per-thread default stream cannot be used";
             return Err(Error::invalid(message));
         }
         stream.check_recovered()
     }
+}
+
+/// NCCL leaves undefined what these settings do if they differ among the collectives of `core`.
+pub(super) fn check_configs(calls: &[Call<'_>], core: &Arc<Core>) -> Result<()> {
+    let (mut cluster, mut has_event) = (None, false);
+    for call in calls.iter().filter(|call| Arc::ptr_eq(call.core, core)) {
+        let kind = call.signature.kind;
+        if kind.is_transfer() || kind.is_one_sided() || kind == OpKind::AllToAllUneven {
+            continue;
+        }
+        let refuse = |message| Err(call.blame(Error::invalid(message)));
+        let size = call.config.and_then(|config| config.cga_cluster_size);
+        if *cluster.get_or_insert(size) != size {
+            return refuse(
+                "in a group, the collectives of one communicator must have the same cga_cluster_size",
+            );
+        }
+        let event = call
+            .config
+            .is_some_and(|config| config.launch_event.is_some());
+        if event && has_event {
+            return refuse("in a group, only one op of a communicator may have a launch event");
+        }
+        has_event |= event;
+    }
+    Ok(())
 }

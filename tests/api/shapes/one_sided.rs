@@ -1,5 +1,5 @@
-use nccl::{DeviceBuffer, OpConfig, WindowFlags, group, register_windows};
-use nccl_workspace::Rig;
+use nccl::{DeviceBuffer, ErrorKind, OpConfig, WindowFlags, group, register_windows};
+use nccl_workspace::{Rig, expect_error};
 
 use crate::refusals::assert_refused;
 
@@ -110,4 +110,28 @@ fn a_wait_holds_its_stream_and_no_collective_is_counted() {
     );
     rig.assert_works(&rig.comms);
     assert!(last(0).starts_with("all_reduce #2 ") && last(1).starts_with("all_reduce #2 "));
+}
+
+#[test]
+fn a_signal_before_any_window_leaves_no_trace() {
+    let rig = Rig::new(2);
+    let early = rig.comms[0].signal(&rig.streams[0], 1).enqueue();
+    assert!(!expect_error(early, ErrorKind::Unsupported, &["ncclSignal"]).is_fatal());
+    assert_eq!(rig.comms[0].flight_record().ops().len(), 1);
+    rig.assert_works(&rig.comms);
+}
+
+#[test]
+fn a_signal_that_never_comes_is_a_timeout_that_names_the_wait() {
+    let config = nccl::Config::default().timeout(std::time::Duration::from_secs(2));
+    let rig = Rig::on(nccl::emu::Machine::new(2).unwrap(), &config);
+    let _windows = windows(&rig, WindowFlags::SYMMETRIC);
+    let ranks = rig.comms.iter().zip(&rig.streams);
+    group(ranks.map(|(comm, stream)| comm.signal(stream, 1))).unwrap();
+    let wait = rig.comms[0].wait_signal(&rig.streams[0], 1, 1).wait();
+    expect_error(
+        wait,
+        ErrorKind::Timeout,
+        &["wait_signal #1 (1 signal, from rank 1)"],
+    );
 }
