@@ -127,9 +127,11 @@ impl Core {
             if self.untouchable.load(Acquire) {
                 return Err(self.why_shut());
             }
+            // First, since a capture holds its graph while it waits for the kin.
+            self.end_graphs();
             let _kin = self.kin.as_ref().map(|kin| kin.enter(|| Ok(())));
             // SAFETY: a freer has the live handle to itself.
-            unsafe { self.end_dependents() };
+            unsafe { self.end_registrations() };
             if let Some(keeper) = &self.keeper {
                 lock(keeper).take();
                 return Ok(());

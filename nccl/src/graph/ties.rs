@@ -67,18 +67,11 @@ impl Core {
         graphs.orphaned
     }
 
-    /// Destroys the graphs that captured the communicator, finished or not, and ends its
-    /// registrations.
-    ///
-    /// # Safety
-    ///
-    /// The caller must be the gate's freer, and the handle still live.
-    pub(crate) unsafe fn end_dependents(&self) {
+    /// Destroys the graphs that captured the communicator, finished or not.
+    pub(crate) fn end_graphs(&self) {
         let live = lock(&self.graphs.0).live.clone();
         live.iter()
             .filter_map(Weak::upgrade)
             .for_each(|natives| natives.destroy());
-        // SAFETY: the caller's promise, passed on.
-        unsafe { self.end_registrations() };
     }
 }

@@ -139,9 +139,12 @@ impl Allocation {
 
     /// Makes the free wait until `core` no longer has the memory registered.
     pub(super) fn outlive_registration(&self, core: &Arc<Core>) {
+        let address = self.ptr.0.addr();
         self.with_entry(|entry| {
             if let Source::Nccl(cores) = &mut entry.source {
-                cores.retain(|known| !known.gate.is_freed() && !Arc::ptr_eq(known, core));
+                let matters =
+                    |known: &Core| !known.gate.is_freed() || known.registrations.has(address);
+                cores.retain(|known| matters(known) && !Arc::ptr_eq(known, core));
                 cores.push(core.clone());
             }
         });

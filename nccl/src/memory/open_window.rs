@@ -1,23 +1,20 @@
 //! Registering windows, which waits for the other ranks.
 
 use std::ops::Range;
-use std::ptr;
+use std::panic::resume_unwind;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicPtr, Ordering};
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering;
+use std::{ptr, thread};
 
 use super::registration::{Handle, registrable_range};
 use super::{Allocation, WindowPlace};
-use crate::backoff::{poll, poll_for};
-use crate::comm::Core;
-use crate::native::{Ptr, Task, nccl, require};
+use crate::backoff::poll_for;
+use crate::comm::{Core, Turn};
+use crate::native::{Ptr, nccl, require};
 use crate::{AnyElement, Communicator, DeviceBuffer, Error, ErrorKind, Result, WindowFlags};
 
-/// How often a waiting registration looks for a failure.
-const GLANCE: Duration = Duration::from_millis(20);
-
 /// [`Communicator::register_window`] for several ranks from one thread. Each communicator may
-/// appear once. All are checked before NCCL sees any.
+/// appear once. All are checked before NCCL sees any, and if NCCL fails one, all fail.
 ///
 /// # Safety
 ///
@@ -36,42 +33,32 @@ pub unsafe fn register_windows<'a, T: AnyElement>(
             .settle()
             .map_err(|error| blame(&request.core, error))?;
     }
-    // The call waits for the other ranks with no deadline, so each gets a thread.
-    let started = Instant::now();
-    let mut tasks = Vec::new();
-    for request in requests {
-        let core = request.core.clone();
-        let task = Task::start("nccl-window", move || request.register(), drop);
-        tasks.push((core, task));
-    }
-    let outcomes = tasks
-        .into_iter()
-        .map(|(core, task)| task.and_then(|task| outcome_of(&core, &task, started)));
-    // All are waited for, so that none is left without a deadline.
-    outcomes.collect::<Vec<_>>().into_iter().collect()
+    let cores: Vec<_> = requests
+        .iter()
+        .map(|request| request.core.clone())
+        .collect();
+    // The ranks wait for each other inside NCCL, so the failure of one must end the others' calls.
+    let fail_all = |error: &Error| cores.iter().for_each(|core| core.fail(error.clone()));
+    thread::scope(|scope| {
+        let start = |request: Request| {
+            let register = || match request.register() {
+                Err(error) if error.is_fatal() => Err(error).inspect_err(fail_all),
+                outcome => outcome,
+            };
+            let thread = thread::Builder::new().name("nccl-window".to_owned());
+            thread.spawn_scoped(scope, register).map_err(|why| {
+                let message = format!("a thread to register a window cannot start: {why}");
+                Error::new(ErrorKind::OutOfMemory, message)
+            })
+        };
+        let threads: Result<Vec<_>> = requests.into_iter().map(start).collect();
+        let mut threads = threads.inspect_err(fail_all)?.into_iter();
+        threads.try_for_each(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
+    })
 }
 
 fn blame(core: &Core, error: Error) -> Error {
     error.during(format!("register_window on {}", core.name()))
-}
-
-fn outcome_of(core: &Arc<Core>, task: &Task<()>, started: Instant) -> Result<()> {
-    loop {
-        if let Some(outcome) = task.wait(GLANCE) {
-            return outcome;
-        }
-        if started.elapsed() >= core.config.timeout {
-            core.fail(blame(core, late(core, "not all ranks had called it")));
-        }
-        if let Some(failure) = core.gate.failure() {
-            return Err(failure);
-        }
-    }
-}
-
-fn late(core: &Core, symptom: &str) -> Error {
-    let message = format!("timed out, as after {:?} {symptom}", core.config.timeout);
-    Error::new(ErrorKind::Timeout, message)
 }
 
 /// One rank's registration. It holds the memory, since its thread may be abandoned.
@@ -113,53 +100,49 @@ impl Request {
         // Peers may write as soon as the call returns, so earlier writes must have run.
         self.memory.stream.synchronize()?;
         core.drain()?;
+        // A suspended communicator is refused before any rank has started.
+        drop(core.turn()?);
         // Each rank places the window in its own copy of a shared address space, and multicast
-        // needs them to choose alike. So dropped windows must have left it.
+        // needs them to choose alike. So dropped windows must have left it, unless all stay.
         let gone = || {
             let failure = core.gate.failure();
             failure.map_or(Ok(!core.registrations.has_retired_window()), Err)
         };
-        if !poll_for(core.config.timeout, gone)? {
-            core.fail(late(core, "the stream of a dropped window was still busy"));
+        if !core.is_borrowed() && !poll_for(core.config.timeout, gone)? {
+            let message = format!(
+                "timed out, as after {:?} the stream of a dropped window was still busy",
+                core.config.timeout
+            );
+            core.fail(Error::new(ErrorKind::Timeout, message));
             return Err(core.why_shut());
         }
         Ok(())
     }
 
     fn register(self) -> Result<()> {
-        let (core, libs) = (&self.core, self.core.libs());
-        core.context().adopt_thread()?;
-        // On a non-blocking communicator, a thread of NCCL's writes this after the call.
-        let slot = AtomicPtr::new(ptr::null_mut());
-        let turn = core.turn().map_err(|error| blame(core, error))?;
+        let core = self.core.clone();
+        core.call_with_peers("register_window", move |_, turn| self.call(turn))
+    }
+
+    fn call(self, turn: &Turn<'_>) -> Result<()> {
+        turn.expect_active()?;
+        let (core, slot) = (&self.core, &self.core.registrations.new_window);
         self.memory.outlive_registration(core);
-        core.self_timed.store(true, Ordering::Relaxed);
-        let (start, bytes) = (self.memory.ptr.0.cast(), self.range.len());
-        // SAFETY: the turn keeps the handle live, and the memory outlives the registration. The
-        // slot stays until NCCL has settled or is aborted.
+        slot.store(ptr::null_mut(), Ordering::Release);
+        let (start, bytes, flags) = (self.memory.ptr.0.cast(), self.range.len(), self.flags.0);
+        // SAFETY: the turn keeps the handle live, the memory outlives the registration, and the
+        // slot the handle.
         let called = unsafe {
             nccl!(
-                libs,
-                ncclCommWindowRegister(turn.handle(), start, bytes, slot.as_ptr(), self.flags.0)
+                core.libs(),
+                ncclCommWindowRegister(turn.handle(), start, bytes, slot.as_ptr(), flags)
             )
         };
-        let outcome = match called {
-            Err(failure) if !failure.is_in_progress() => Err(turn.explain(failure)),
-            // A pending call says success, so the state is polled whatever it returned.
-            _ => poll(|| core.read_state().unwrap_or_else(|| Err(core.why_shut()))),
-        };
-        core.self_timed.store(false, Ordering::Relaxed);
-        if let Err(error) = outcome {
-            drop(turn);
-            core.fail_and_blame(blame(core, error));
-            // This joins NCCL's thread, which may still write the slot.
-            let _ = core.free();
-            return Err(core.why_shut());
-        }
+        turn.settle(called).map_err(|error| error.fatal(true))?;
         let raw = Ptr(slot.load(Ordering::Acquire));
         if raw.0.is_null() {
             let message = "NCCL makes no windows on this communicator; they need GPUs that all reach each other directly, CUDA's virtual memory management, and NCCL_WIN_ENABLE not to be 0";
-            return Err(blame(core, Error::new(ErrorKind::Unsupported, message)));
+            return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let symmetric = self.flags.contains(WindowFlags::SYMMETRIC);
         let window = Handle::Window { raw, symmetric };

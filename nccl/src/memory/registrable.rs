@@ -73,7 +73,7 @@ pub(super) fn allocate(device: &Device, bytes: usize) -> Result<*mut u8> {
 }
 
 /// Ends the registrations with `cores` and frees the memory, after the work now on `stream`.
-pub(super) fn free(stream: &Stream, ptr: Ptr<*mut u8>, mut cores: Vec<Arc<Core>>) {
+pub(super) fn free(stream: &Stream, ptr: Ptr<*mut u8>, cores: Vec<Arc<Core>>) {
     // With no telling when its use ends, the memory leaks, and stays registered.
     let Some(end) = stream.state.mark_end().filter(|_| !stream.state.is_lost()) else {
         return;
@@ -82,22 +82,26 @@ pub(super) fn free(stream: &Stream, ptr: Ptr<*mut u8>, mut cores: Vec<Arc<Core>>
     for core in &cores {
         core.registrations.retire(address);
     }
-    stream
-        .device()
-        .state()
-        .host_pool
-        .reaper
-        .push(move |context| {
-            match end.is_reached() {
-                Ok(true) => cores.retain(|core| !core.try_deregister(address)),
-                outcome => return outcome.is_err(),
-            }
-            if cores.is_empty() {
-                let ptr = { ptr }.0.cast();
-                // SAFETY: it came from `ncclMemAlloc`, its stream has passed all use of it, and no
-                // communicator has it registered.
-                let _ = unsafe { nccl!(context.libs, ncclMemFree(ptr)) };
-            }
-            cores.is_empty()
-        });
+    let reaper = &stream.device().state().host_pool.reaper;
+    reaper.push(move |context| {
+        match end.is_reached() {
+            Ok(true) => {}
+            outcome => return outcome.is_err(),
+        }
+        if cores
+            .iter()
+            .filter(|core| !core.try_deregister(address))
+            .count()
+            > 0
+        {
+            return false;
+        }
+        if !cores.iter().any(|core| core.registrations.has(address)) {
+            let ptr = { ptr }.0.cast();
+            // SAFETY: it came from `ncclMemAlloc`, its stream has passed all use of it, and no
+            // communicator has it registered.
+            let _ = unsafe { nccl!(context.libs, ncclMemFree(ptr)) };
+        }
+        true
+    });
 }

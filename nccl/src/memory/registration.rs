@@ -4,8 +4,9 @@
 use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
+use std::sync::atomic::AtomicPtr;
 
-use nccl_sys::ncclWindow_t;
+use nccl_sys::{ncclWindow, ncclWindow_t};
 
 use crate::comm::Core;
 use crate::native::{Ptr, nccl, require};
@@ -14,7 +15,12 @@ use crate::{AnyElement, Communicator, DeviceBuffer, Error, Result};
 
 /// Changed only under the communicator's turn, or by its freer.
 #[derive(Default)]
-pub(crate) struct Registrations(Mutex<Vec<Registration>>);
+pub(crate) struct Registrations {
+    all: Mutex<Vec<Registration>>,
+    /// Where NCCL puts a new window. On a non-blocking communicator its own thread does, even after
+    /// the caller has given up.
+    pub(super) new_window: AtomicPtr<ncclWindow>,
+}
 
 struct Registration {
     /// A whole allocation.
@@ -48,7 +54,7 @@ impl WindowPlace {
     /// The window of `core` that holds all `bytes` from `ptr`.
     pub fn find(core: &Core, ptr: *const u8, bytes: usize) -> Option<Self> {
         core.libs().epoch.check().ok()?;
-        lock(&core.registrations.0).iter().find_map(|entry| {
+        lock(&core.registrations.all).iter().find_map(|entry| {
             let Handle::Window { raw, symmetric } = entry.handle else {
                 return None;
             };
@@ -64,32 +70,32 @@ impl WindowPlace {
 
 impl Registrations {
     pub(super) fn add(&self, range: Range<usize>, handle: Handle) {
-        lock(&self.0).push(Registration {
+        lock(&self.all).push(Registration {
             range,
             handle,
             retired: false,
         });
     }
 
-    fn has(&self, address: usize) -> bool {
-        lock(&self.0).iter().any(|r| r.range.start == address)
+    pub(super) fn has(&self, address: usize) -> bool {
+        lock(&self.all).iter().any(|r| r.range.start == address)
     }
 
     pub(super) fn retire(&self, address: usize) {
-        lock(&self.0)
+        lock(&self.all)
             .iter_mut()
             .for_each(|r| r.retired |= r.range.start == address);
     }
 
     pub(super) fn has_retired_window(&self) -> bool {
-        lock(&self.0)
+        lock(&self.all)
             .iter()
             .any(|r| r.retired && matches!(r.handle, Handle::Window { .. }))
     }
 
     /// Removes those that `select` picks, the newest first.
     fn take(&self, select: impl Fn(&Registration) -> bool) -> Vec<Handle> {
-        let mut all = lock(&self.0);
+        let mut all = lock(&self.all);
         let mut taken: Vec<_> = all
             .extract_if(.., |r| select(r))
             .map(|r| r.handle)
@@ -103,6 +109,10 @@ impl Core {
     /// Deregisters the idle allocation at `address`. Returns `false` if that must wait: for another
     /// thread's call, or for the teardown of a communicator that takes no more calls.
     pub(super) fn try_deregister(&self, address: usize) -> bool {
+        // The owner of a borrowed communicator may be calling it just now.
+        if self.is_borrowed() {
+            return self.gate.is_freed();
+        }
         let Some(_turn) = self.try_turn() else {
             return self.gate.is_freed();
         };
@@ -113,18 +123,20 @@ impl Core {
         true
     }
 
-    /// Ends all registrations. Unless the communicator is idle, that is left to NCCL's teardown.
+    /// Ends all registrations, or leaves that to NCCL's teardown if ops may still be running. A
+    /// borrowed communicator has no teardown here, so they then stay, and their memory leaks.
     ///
     /// # Safety
     ///
     /// The caller must be the freer.
     pub(crate) unsafe fn end_registrations(&self) {
-        let idle = self.is_idle();
-        for handle in self.registrations.take(|_| true) {
-            if idle {
+        if self.is_idle() {
+            for handle in self.registrations.take(|_| true) {
                 // SAFETY: a freer's handle is live, and no op is left to use the memory.
                 unsafe { self.deregister(handle) };
             }
+        } else if !self.is_borrowed() {
+            lock(&self.registrations.all).clear();
         }
     }
 

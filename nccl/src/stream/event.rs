@@ -4,6 +4,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::StreamState;
+use super::trail::ROOM;
 use crate::backoff::{poll, poll_for};
 use crate::comm::Pending;
 use crate::native::Marker;
@@ -75,7 +76,7 @@ impl Event {
         if let Some((recorded, state)) = reused.zip(spare) {
             return recorded.map(|()| Self(state));
         }
-        let mut pending = Vec::new();
+        let mut pending = Vec::with_capacity(ROOM);
         let marker = stream.mark_vouching(&mut pending, || stream.mark())?;
         Ok(Self(Arc::new(EventState {
             device: stream.device.clone(),

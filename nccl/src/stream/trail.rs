@@ -3,6 +3,10 @@ use std::sync::Arc;
 use crate::comm::{Core, Lane, Pending};
 use crate::{Error, Result};
 
+/// The entries that a list of unconfirmed ops starts with room for. How many there are depends on
+/// timing, so a list that grew on demand could allocate in any round of a loop.
+pub(super) const ROOM: usize = 32;
+
 /// The collectives that a stream's data depends on, and that are not yet known to have succeeded.
 #[derive(Default)]
 pub(super) struct Trail {
@@ -24,6 +28,8 @@ impl Trail {
     /// Returns whether any of `upstream` has already failed.
     pub fn inherit(&mut self, upstream: &[Pending]) -> bool {
         self.prune();
+        self.inherited
+            .reserve(ROOM.saturating_sub(self.inherited.len()));
         for new in upstream.iter().filter(|pending| !pending.is_confirmed()) {
             match self
                 .inherited

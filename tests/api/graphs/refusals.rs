@@ -130,3 +130,20 @@ fn a_replay_is_refused_while_its_memory_is_lent_and_only_then() {
     });
     assert_eq!(buffers[1].to_vec().unwrap(), [6; 4]);
 }
+
+#[test]
+fn a_replay_is_refused_while_its_communicator_is_suspended() {
+    let rig = Rig::new(1);
+    let (source, mut sum) = (rig.buffer(0, &[4]), rig.buffer(0, &[0]));
+    let mut capture = Capture::new();
+    capture
+        .add(rig.comms[0].all_reduce(&source, &mut sum, Sum))
+        .unwrap();
+    let graph = capture.finish().unwrap();
+    rig.comms[0].suspend().unwrap();
+    expect_error(graph.replay(), InvalidArgument, &["suspended"]);
+    assert_eq!(sum.to_vec().unwrap(), [0]);
+    rig.comms[0].resume().unwrap();
+    graph.replay().unwrap();
+    assert_eq!(sum.to_vec().unwrap(), [4]);
+}
