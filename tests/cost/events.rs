@@ -22,7 +22,7 @@ fn a_step_of_events_loans_and_waits_allocates_nothing_once_warm() {
     };
     (0..3).try_for_each(|_| step()).unwrap();
     for round in 0..500 {
-        let cost = rig.cost_of(|| step().unwrap());
+        let cost = rig.meters.cost_of(|| step().unwrap());
         assert_eq!((cost.ops, cost.allocations), (4, 0), "round {round}");
     }
 }
