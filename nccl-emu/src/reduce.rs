@@ -11,6 +11,9 @@ mod kernel;
 mod narrow;
 #[cfg(test)]
 mod oracle;
+mod stores;
+#[cfg(target_arch = "x86_64")]
+mod streaming;
 #[cfg(test)]
 mod tests;
 mod types;
@@ -19,6 +22,7 @@ use std::mem::MaybeUninit;
 use std::ptr;
 
 use kernel::{Kernel, Operands, Step};
+pub(crate) use stores::{Stores, copy};
 pub(crate) use types::{Operator, Type};
 
 /// One rank's input.
@@ -50,9 +54,10 @@ pub(crate) unsafe fn reduce(
     sources: &[Source],
     dst: *mut u8,
     count: usize,
+    stores: Stores,
 ) {
     // SAFETY: the kernel is for `ty` and this processor; the rest is the caller's promise.
-    unsafe { reduce_with(kernel::fastest(ty), ty, op, sources, dst, count) }
+    unsafe { reduce_with(kernel::fastest(ty), ty, op, sources, dst, count, stores) }
 }
 
 /// # Safety
@@ -65,6 +70,7 @@ unsafe fn reduce_with(
     sources: &[Source],
     dst: *mut u8,
     count: usize,
+    stores: Stores,
 ) {
     let ranks = sources.len();
     let float_avg = op == Operator::Avg && ty.is_float();
@@ -99,20 +105,17 @@ unsafe fn reduce_with(
             // The compiler's vector loops give way to scalar ones when the output is an input.
             let direct = left == 0 && !ptr::eq(dst, a) && !ptr::eq(dst, b);
             let out = if direct { dst } else { scratch[left % 2] };
+            let stores = if direct { stores } else { Stores::Cached };
+            let operands = Operands {
+                a,
+                b,
+                scalar,
+                out,
+                len,
+            };
             // SAFETY: each pointer is to `len` elements of a source, `dst` or a block. The blocks
             // alternate, so `out` is no input, and a block is read only after it was written.
-            unsafe {
-                kernel(
-                    step,
-                    Operands {
-                        a,
-                        b,
-                        scalar,
-                        out,
-                        len,
-                    },
-                )
-            };
+            unsafe { stores.run(kernel, ty, step, operands) };
             result = out;
         };
 
@@ -130,4 +133,5 @@ unsafe fn reduce_with(
             unsafe { ptr::copy_nonoverlapping(result, dst, bytes) };
         }
     }
+    stores.publish();
 }

@@ -121,7 +121,7 @@ pub(crate) fn record_on(event: cudaEvent_t, stream: &Stream) -> Result {
     let time = event.timed.then(Arc::<OnceLock<Instant>>::default);
     let mark = match time.clone() {
         None => stream.ordered().mark(),
-        Some(time) => stream.ordered().push(move || {
+        Some(time) => stream.ordered().push_resumable(0, async move {
             time.get_or_init(Instant::now);
             Ok(())
         }),

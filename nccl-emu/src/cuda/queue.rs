@@ -4,25 +4,40 @@
 //! waking it costs more than a small collective does, so a thread that synchronises runs the
 //! tasks itself. While that keeps happening the queue is *attended*: an enqueue wakes nobody,
 //! and the worker only looks in now and then, in case the caller has gone elsewhere.
+//!
+//! A thread that polls attends too, but a query must not block. It runs only brief tasks, and
+//! leaves one where that would wait, for the next query or the worker to resume.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
-use std::time::Duration;
+use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use cuda_sys::{cudaError_t, cudaErrorLaunchFailure, cudaErrorOperatingSystem};
 
 use super::Result;
-use crate::sync::{Bell, TICK, lock, spin};
+use crate::sync::{Bell, Runner, TICK, lock, spin};
 
 /// How often the worker of an attended queue looks in.
 const DOZE: Duration = Duration::from_millis(1);
 /// A worker that is idle for this long ends. The next task starts another.
 const IDLE: Duration = Duration::from_secs(2);
+/// The bytes of work that one query may do: some hundreds of microseconds.
+const BRIEF: usize = 4 << 20;
+/// What any task counts for, so that a query runs only so many.
+const LEAST_COST: usize = 16 << 10;
+/// A task that queries have found waiting for this long goes to the worker, which can be woken.
+const STALLED: Duration = Duration::from_micros(100);
 
-type Task = Box<dyn FnOnce() -> Result + Send>;
+struct Task {
+    work: Pin<Box<dyn Future<Output = Result> + Send>>,
+    cost: usize,
+    /// When a query first had to leave it.
+    left: Option<Instant>,
+}
 
 #[derive(Default)]
 pub(crate) struct Queue {
@@ -39,6 +54,8 @@ pub(crate) struct Queue {
 struct State {
     tasks: VecDeque<Task>,
     running: bool,
+    /// Whether a query could have run the task that was started last.
+    brief: bool,
     attended: bool,
     closed: bool,
     worker: Worker,
@@ -66,16 +83,28 @@ thread_local! {
 }
 
 impl Queue {
+    /// Adds a task that may block.
     pub fn push(self: &Arc<Self>, task: impl FnOnce() -> Result + Send + 'static) -> Mark {
+        self.push_resumable(usize::MAX, async move { task() })
+    }
+
+    /// Adds a task that moves about `cost` bytes. Unless that is `usize::MAX`, it may block only
+    /// behind [`leave_unless`](crate::sync::leave_unless).
+    pub fn push_resumable(
+        self: &Arc<Self>,
+        cost: usize,
+        work: impl Future<Output = Result> + Send + 'static,
+    ) -> Mark {
+        let task = Task {
+            work: Box::pin(work),
+            cost: cost.max(LEAST_COST),
+            left: None,
+        };
         self.turn_here();
         let mut state = lock(&self.state);
-        state.tasks.push_back(Box::new(task));
+        state.tasks.push_back(task);
         let position = self.pushed.fetch_add(1, SeqCst) + 1;
-        if state.attended && state.worker == Worker::Dozing {
-            let _ = DEFERRED.try_with(|deferred| deferred.set(Arc::downgrade(self)));
-        } else {
-            self.wake(state);
-        }
+        self.defer(state);
         Mark {
             queue: self.clone(),
             position,
@@ -105,6 +134,27 @@ impl Queue {
         state.closed = true;
         state.attended = false;
         self.work.notify_one();
+    }
+
+    /// Leaves the tasks for this thread to come back to, if the queue is attended.
+    fn defer(self: &Arc<Self>, state: MutexGuard<'_, State>) {
+        if state.attended {
+            let _ = DEFERRED.try_with(|deferred| deferred.set(Arc::downgrade(self)));
+        }
+        if !state.attended || state.worker != Worker::Dozing {
+            self.wake(state);
+        }
+    }
+
+    /// Ends the turn of a thread that has run what it waited for, or found another running it.
+    fn step_back(self: &Arc<Self>, state: MutexGuard<'_, State>) {
+        if !state.running && !state.tasks.is_empty() {
+            drop(state);
+            self.hand_to_worker();
+        } else if !state.running && state.attended && state.worker == Worker::Asleep {
+            // It must doze to notice when the queue is no longer attended.
+            self.wake(state);
+        }
     }
 
     /// A thread that turns to this queue is not about to run what it left on another.
@@ -148,15 +198,33 @@ impl Queue {
     }
 
     /// Runs the tasks up to `position`, unless another thread is running one.
-    fn run<'a>(&'a self, mut state: MutexGuard<'a, State>, position: u64) -> MutexGuard<'a, State> {
+    fn run<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, State>,
+        position: u64,
+        runner: Runner,
+    ) -> MutexGuard<'a, State> {
+        let mut spent = 0usize;
         while !state.running && self.done.load(SeqCst) < position {
-            let Some(task) = state.tasks.pop_front() else {
+            let Some(next) = state.tasks.front() else {
                 break;
             };
-            state.running = true;
+            spent = spent.saturating_add(next.cost);
+            if runner == Runner::Hurried && spent > BRIEF {
+                break;
+            }
+            let mut task = state.tasks.pop_front().expect("there is a first task");
+            (state.running, state.brief) = (true, task.cost <= BRIEF);
             drop(state);
-            // The call also drops what the task holds, before anyone can see it done.
-            let result = catch_unwind(AssertUnwindSafe(task));
+            let Poll::Ready(result) = runner.resume(task.work.as_mut()) else {
+                task.left.get_or_insert_with(Instant::now);
+                state = lock(&self.state);
+                state.tasks.push_front(task);
+                state.running = false;
+                break;
+            };
+            // What the task holds is gone before anyone can see it done.
+            drop(task);
             if let Err(error) = result.unwrap_or(Err(cudaErrorLaunchFailure)) {
                 self.fail(error);
             }
@@ -168,10 +236,23 @@ impl Queue {
         state
     }
 
+    /// What a query does for the tasks up to `position`.
+    fn help(self: &Arc<Self>, position: u64) {
+        self.turn_here();
+        let mut state = self.run(lock(&self.state), position, Runner::Hurried);
+        state.attended = state.brief && !state.closed;
+        let left = state.tasks.front().and_then(|task| task.left);
+        if left.is_some_and(|since| since.elapsed() < STALLED) {
+            self.defer(state);
+        } else {
+            self.step_back(state);
+        }
+    }
+
     fn serve(&self) {
         let mut state = lock(&self.state);
         loop {
-            state = self.run(state, u64::MAX);
+            state = self.run(state, u64::MAX, Runner::Patient);
             if !state.attended && !state.closed && !state.running {
                 let pushed = self.pushed.load(SeqCst);
                 drop(state);
@@ -187,7 +268,7 @@ impl Queue {
 
     /// Returns when the worker has a task to run, or with `None` when it should end.
     fn rest<'a>(&'a self, mut state: MutexGuard<'a, State>) -> Option<MutexGuard<'a, State>> {
-        let mut idle = false;
+        let (mut idle, mut long_task) = (false, false);
         loop {
             let runnable = !state.running && !state.tasks.is_empty();
             if runnable && !state.attended {
@@ -198,7 +279,7 @@ impl Queue {
                 state.worker = Worker::None;
                 return None;
             }
-            let dozing = state.attended;
+            let dozing = state.attended && !long_task;
             state.worker = if dozing {
                 Worker::Dozing
             } else {
@@ -210,8 +291,11 @@ impl Queue {
                 .wait_timeout(state, if dozing { DOZE } else { IDLE });
             let (guard, timeout) = woken.unwrap_or_else(PoisonError::into_inner);
             state = guard;
-            if timeout.timed_out() && self.done.load(SeqCst) == done {
-                state.attended = false;
+            let still = timeout.timed_out() && self.done.load(SeqCst) == done;
+            // Whoever runs a long task will wake the worker, which need not look in meanwhile.
+            long_task = still && state.running;
+            if still {
+                state.attended &= state.running;
                 idle = !dozing;
             }
         }
@@ -232,10 +316,10 @@ impl Mark {
 
     /// Never blocks.
     pub fn query(&self) -> Result<bool> {
-        let reached = self.is_reached();
-        if !reached {
-            self.queue.hand_to_worker();
+        if !self.is_reached() {
+            self.queue.help(self.position);
         }
+        let reached = self.is_reached();
         self.queue.status().map(|()| reached)
     }
 
@@ -256,13 +340,7 @@ impl Mark {
         while !self.is_reached() {
             let mut state = lock(&queue.state);
             state.attended = !state.closed;
-            let state = queue.run(state, self.position);
-            if !state.running && !state.tasks.is_empty() {
-                drop(state);
-                queue.hand_to_worker();
-            } else {
-                drop(state);
-            }
+            queue.step_back(queue.run(state, self.position, Runner::Patient));
             queue.progress.wait_for(10 * TICK, || self.is_reached());
         }
         queue.status()

@@ -1,5 +1,6 @@
 //! The memory that the ranks of one communicator share: a header, a slot per rank, and a channel
-//! per ordered pair. It holds no message data. Every field is atomic and starts as zero.
+//! per ordered pair. It holds no message, but for the few bytes of a tiny all-reduce.
+//! Every field is atomic and starts as zero.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -34,9 +35,9 @@ pub(super) struct Header {
     /// 0, or the first collective that a stopped rank may have skipped.
     pub first_skipped: AtomicU64,
     ranks: AtomicU32,
-    /// How many ranks have filled in their slots, mapped their peers, and connected.
+    /// How many ranks have filled in their slots, checked their peers, and connected.
     pub joined: AtomicU32,
-    pub mapped: AtomicU32,
+    pub checked: AtomicU32,
     pub connected: AtomicU32,
     /// Why the ranks cannot form a communicator.
     pub refusal: Note,
@@ -44,8 +45,8 @@ pub(super) struct Header {
 
 #[repr(C)]
 pub(super) struct Slot {
-    /// The collective that the rank is in.
-    pub call: Alone<Words<6>>,
+    /// Its latest two collectives.
+    pub postings: [Posting; 2],
     /// How many barriers it has reached.
     pub barriers: Alone<AtomicU64>,
     /// For its sends and receives.
@@ -77,6 +78,18 @@ pub(super) struct Slot {
     pub note: Note,
 }
 
+/// As many as fill a posting.
+pub(super) const INLINE_WORDS: usize = 10;
+
+/// A collective that a rank has entered. The first two words of data share the number's cache line.
+#[repr(C, align(128))]
+pub(super) struct Posting {
+    /// Which of the rank's collectives it is, from 1. It publishes the rest.
+    pub number: AtomicU64,
+    pub call: Words<5>,
+    pub data: Words<INLINE_WORDS>,
+}
+
 /// One send at a time, from one rank to another.
 #[repr(C, align(64))]
 pub(super) struct Channel {
@@ -102,10 +115,18 @@ impl<const N: usize> Words<N> {
     }
 
     pub fn set(&self, words: [u64; N]) {
+        self.set_first(&words);
+    }
+
+    pub fn set_first(&self, words: &[u64]) {
         self.0
             .iter()
             .zip(words)
-            .for_each(|(to, word)| to.store(word, Relaxed));
+            .for_each(|(to, &word)| to.store(word, Relaxed));
+    }
+
+    pub fn as_ptr(&self) -> *const u8 {
+        self.0.as_ptr().cast()
     }
 }
 

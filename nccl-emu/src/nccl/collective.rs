@@ -1,108 +1,30 @@
 //! The collectives. Each rank reads its peers' buffers where they are, and writes only its own.
 //!
-//! A rank posts its call and waits at a barrier; compares the calls; reads and writes; and waits
+//! A rank posts its call and waits for the others'; compares them; reads and writes; and waits
 //! at a last barrier, so that nobody reuses a buffer that is still being read. Between its last
 //! read and that barrier it looks whether a rank has stopped. None can have finished yet, so one
 //! that stopped may have left garbage; if none has, the output is right.
 
-use std::mem::MaybeUninit;
+mod all_reduce;
+mod call;
+
 use std::ops::Range;
 use std::sync::atomic::{Ordering::Relaxed, Ordering::SeqCst, fence};
 
+use call::Call;
+pub(super) use call::{is_ahead, type_name};
+
 use super::link::Link;
 use super::op::{Kind, Op};
+use super::skip;
 use super::watch::{Halt, Look, Watch};
-use super::{Failure, skip};
-use crate::reduce::{Operator, Source, Type, reduce};
+use crate::os;
+use crate::reduce::{self, Operator, Source, Stores, Type, reduce};
 
 type Result<T = ()> = std::result::Result<T, Halt>;
 
 /// The bytes that a rank handles between two looks at its abort flag.
 const SLICE: usize = 16 << 20;
-/// A rank's share of one round of an all-reduce: still in cache when the peers fetch it.
-const SHARE: usize = 512 << 10;
-/// Up to this many bytes from all ranks together, each reduces the whole and saves a barrier.
-const SMALL: usize = 16 << 10;
-
-/// A call as it is posted on the board.
-#[derive(Clone, Copy)]
-struct Call {
-    /// Which of its rank's collectives it is, from 1.
-    number: u64,
-    /// The kind, type, operator and root, 16 bits each.
-    shape: u64,
-    count: u64,
-    send: u64,
-    recv: u64,
-    scalar: u64,
-}
-
-impl Call {
-    fn of(link: &Link, rank: usize) -> Call {
-        let [number, shape, count, send, recv, scalar] = link.board.slot(rank).call.get();
-        Call {
-            number,
-            shape,
-            count,
-            send,
-            recv,
-            scalar,
-        }
-    }
-
-    fn post(self, link: &Link) {
-        link.slot().call.set([
-            self.number,
-            self.shape,
-            self.count,
-            self.send,
-            self.recv,
-            self.scalar,
-        ]);
-    }
-
-    fn shape_of(op: &Op) -> u64 {
-        let parts = [
-            op.kind as u64,
-            op.ty as u64,
-            op.operator as u64,
-            op.root as u64,
-        ];
-        parts.iter().rev().fold(0, |shape, part| shape << 16 | part)
-    }
-
-    fn fields(&self) -> [(&'static str, String); 5] {
-        let part = |i: u32| u32::from((self.shape >> (16 * i)) as u16);
-        let kind = Kind::ALL.get(part(0) as usize).map(Kind::to_string);
-        let operator = (0..5)
-            .filter_map(Operator::from_raw)
-            .find(|&op| op as u32 == part(2));
-        [
-            ("kind", kind.unwrap_or_default()),
-            ("type", type_name(part(1))),
-            ("count", self.count.to_string()),
-            (
-                "operator",
-                operator.unwrap_or(Operator::PreMulSum).to_string(),
-            ),
-            ("root", part(3).to_string()),
-        ]
-    }
-}
-
-/// The name of a type that a peer has posted as a number.
-pub(super) fn type_name(posted: u32) -> String {
-    let mut types = (0..12).filter_map(Type::from_raw);
-    let ty = types.find(|&ty| ty as u32 == posted);
-    ty.map(|ty| ty.to_string()).unwrap_or_default()
-}
-
-/// Whether `rank` has entered a collective that this rank has not.
-pub(super) fn is_ahead(link: &Link, rank: usize) -> bool {
-    let ahead = Call::of(link, rank).number > Call::of(link, link.rank).number;
-    fence(SeqCst);
-    ahead
-}
 
 /// Whether one rank's collective multiplies, rather than copies.
 pub(super) fn scales(op: &Op) -> bool {
@@ -115,82 +37,30 @@ pub(super) fn scales(op: &Op) -> bool {
 
 /// # Safety
 /// The op has passed its check.
-pub(super) unsafe fn run(link: &Link, watch: &Watch, op: &Op, version: i32) -> Result {
-    let number = Call::of(link, link.rank).number + 1;
-    let this = Collective {
+pub(super) async unsafe fn run(link: &Link, watch: &Watch, op: &Op, version: i32) -> Result {
+    let number = call::entered(link, link.rank) + 1;
+    let mut this = Collective {
         link,
         watch,
         op,
         number,
         calls: Vec::new(),
     };
-    // SAFETY: the caller's promise.
-    match unsafe { take_part(this, version) } {
+    match this.take_part(version).await {
         Err(Halt::Failed(_)) if !watch.checking && skip::is_spoiled(link, number) => {
             // The output stays as it is, and the op ends once no rank is missing.
             let signalled = |rank| {
                 let begun = &link.board.slot(rank).collectives_begun;
-                Call::of(link, rank).number >= number
-                    || skip::has_skipped(link, rank, begun, number)
+                call::entered(link, rank) >= number || skip::has_skipped(link, rank, begun, number)
             };
             let bell = &link.board.header().bell;
             bell.ring();
             op.leave_buffers_to_peers(link);
-            watch.wait(bell, || (0..link.size()).all(signalled), |_| None)
+            let all = || (0..link.size()).all(signalled);
+            watch.wait_or_leave(bell, all, |_| None).await
         }
         result => result,
     }
-}
-
-/// # Safety
-/// The op has passed its check.
-unsafe fn take_part(mut this: Collective, version: i32) -> Result {
-    let (link, op, number) = (this.link, this.op, this.number);
-    // SAFETY: the caller's promise.
-    let scalar = unsafe { op.scalar() };
-    let (send, recv) = (op.send.offset(), op.recv.offset());
-    // Whoever sees the new number must also see this rank's finished sends and receives.
-    fence(SeqCst);
-    Call {
-        number,
-        shape: Call::shape_of(op),
-        count: op.count as u64,
-        send,
-        recv,
-        scalar,
-    }
-    .post(link);
-    this.barrier()?;
-    this.calls = (0..link.size()).map(|rank| Call::of(link, rank)).collect();
-    // A rank that has left a spoiled collective may have posted its next call.
-    fence(SeqCst);
-    this.unless_spoiled()?;
-    this.compare()?;
-
-    let (rank, block) = (link.rank, op.block());
-    let from_each = |offset| {
-        (0..link.size()).try_for_each(|step| {
-            let peer = (rank + step) % link.size();
-            this.fetch(this.input(peer, offset, block)?, peer * block, block)
-        })
-    };
-    match op.kind {
-        _ if link.size() == 1 && scales(op) => {
-            this.reduce(0, 0..scaled_by_one_rank(op, version))?
-        }
-        _ if link.size() == 1 => from_each(0)?,
-        Kind::AllReduce if block * link.size() <= SMALL => return this.all_reduce_small(),
-        Kind::AllReduce => this.all_reduce()?,
-        Kind::Reduce | Kind::Gather if rank != op.root => {}
-        Kind::Reduce => this.reduce(0, 0..block)?,
-        Kind::ReduceScatter => this.reduce(rank * block, 0..block)?,
-        Kind::Broadcast => this.fetch(this.input(op.root, 0, block)?, 0, block)?,
-        Kind::Scatter => this.fetch(this.input(op.root, rank * block, block)?, 0, block)?,
-        Kind::AllGather | Kind::Gather => from_each(0)?,
-        Kind::AlltoAll => from_each(rank * block)?,
-        Kind::Send | Kind::Recv => unreachable!("not a collective"),
-    }
-    this.finish()
 }
 
 /// The bytes that one rank's scaling kernel writes. From 2.19 until 2.29.7 it divides the
@@ -210,33 +80,102 @@ struct Collective<'a> {
     link: &'a Link,
     watch: &'a Watch,
     op: &'a Op,
+    /// Which of its rank's collectives it is, from 1.
     number: u64,
     calls: Vec<Call>,
 }
 
 impl Collective<'_> {
-    fn barrier(&self) -> Result {
+    async fn take_part(&mut self, version: i32) -> Result {
+        let (link, op) = (self.link, self.op);
+        let (rank, block) = (link.rank, op.block());
+        os::prepare(op.recv.ptr(), op.recv.len);
+        self.meet().await?;
+        let from_each = |offset| {
+            (0..link.size()).try_for_each(|step| {
+                let peer = (rank + step) % link.size();
+                self.fetch(self.input(peer, offset, block)?, peer * block, block)
+            })
+        };
+        match op.kind {
+            _ if link.size() == 1 && scales(op) => {
+                self.reduce(0, 0..scaled_by_one_rank(op, version), self.stores())?
+            }
+            _ if link.size() == 1 => from_each(0)?,
+            Kind::AllReduce if all_reduce::is_inline(op) => {
+                self.reduce_inline();
+                return self.unless_spoiled();
+            }
+            Kind::AllReduce => return self.all_reduce().await,
+            Kind::Reduce | Kind::Gather if rank != op.root => {}
+            Kind::Reduce => self.reduce(0, 0..block, self.stores())?,
+            Kind::ReduceScatter => self.reduce(rank * block, 0..block, self.stores())?,
+            Kind::Broadcast => self.fetch(self.input(op.root, 0, block)?, 0, block)?,
+            Kind::Scatter => self.fetch(self.input(op.root, rank * block, block)?, 0, block)?,
+            Kind::AllGather | Kind::Gather => from_each(0)?,
+            Kind::AlltoAll => from_each(rank * block)?,
+            _ => unreachable!("not a collective"),
+        }
+        self.finish().await
+    }
+
+    /// Posts this rank's call, and returns once all ranks have posted the same.
+    async fn meet(&mut self) -> Result {
+        let (link, op, number) = (self.link, self.op, self.number);
+        let posting = |rank| call::posting(link, rank, number);
+        // An inline op has no later look at which none can have finished.
+        self.unless_stopped()?;
+        // SAFETY: the op has passed its check.
+        let own = unsafe { Call::new(op) };
+        if all_reduce::is_inline(op) {
+            // SAFETY: as above.
+            unsafe { all_reduce::post_input(op, posting(link.rank)) };
+        }
+        own.post(posting(link.rank), number);
+        let missing = |rank| posting(rank).number.load(SeqCst) < number;
+        let all = || !(0..link.size()).any(missing);
+        self.assemble(all(), all, missing).await?;
+        self.calls = (0..link.size()).map(posting).map(Call::read).collect();
+        // A rank that has left a spoiled collective may have posted later calls.
+        fence(SeqCst);
+        self.unless_spoiled()?;
+        let checking = self.watch.checking;
+        Ok(call::compare(&self.calls, link, op, number, checking)?)
+    }
+
+    async fn barrier(&self) -> Result {
         let link = self.link;
-        let header = link.board.header();
+        let arrivals = &link.board.header().arrivals;
         let number = link.slot().barriers.load(Relaxed) + 1;
         let target = number * link.size() as u64;
-        let last = header.arrivals.fetch_add(1, SeqCst) + 1 == target;
+        let last = arrivals.fetch_add(1, SeqCst) + 1 == target;
         link.slot().barriers.store(number, Relaxed);
-        if last {
-            header.bell.ring();
-            return self.unless_spoiled();
-        }
-        self.watch.wait(
-            &header.bell,
-            || header.arrivals.load(SeqCst) >= target || skip::is_spoiled(link, self.number),
-            |look| {
-                if look == Look::Thorough {
-                    link.probe(|rank| link.board.slot(rank).barriers.load(Relaxed) < number);
-                }
-                link.blame_any()
-            },
-        )?;
+        let missing = |rank| link.board.slot(rank).barriers.load(Relaxed) < number;
+        self.assemble(last, || arrivals.load(SeqCst) >= target, missing)
+            .await?;
         self.unless_spoiled()
+    }
+
+    /// The last rank to come wakes the others, who wait until `all` have.
+    async fn assemble(
+        &self,
+        last: bool,
+        all: impl Fn() -> bool,
+        missing: impl Fn(usize) -> bool,
+    ) -> Result {
+        let (link, bell) = (self.link, &self.link.board.header().bell);
+        if last {
+            bell.ring();
+            return Ok(());
+        }
+        let ready = || all() || skip::is_spoiled(link, self.number);
+        let trouble = |look| {
+            if look == Look::Thorough {
+                link.probe(&missing);
+            }
+            link.blame_any()
+        };
+        self.watch.wait_or_leave(bell, ready, trouble).await
     }
 
     /// A rank stops before it skips, so there is always one to blame.
@@ -247,29 +186,7 @@ impl Collective<'_> {
             .map_or(Ok(()), |failure| Err(failure.into()))
     }
 
-    fn compare(&self) -> Result {
-        let first = &self.calls[0];
-        let differs = |call: &Call| (call.shape, call.count) != (first.shape, first.count);
-        let Some(rank) = self.calls.iter().position(differs) else {
-            return Ok(());
-        };
-        let mut fields = first.fields().into_iter().zip(self.calls[rank].fields());
-        let ((field, ours), (_, theirs)) = fields
-            .find(|(ours, theirs)| ours != theirs)
-            .unwrap_or_default();
-        Err(Halt::Failed(Failure::usage(format!(
-            "ranks disagree on the {field} of collective {} ({} on rank {}): \
-             rank 0 has {ours}, but rank {rank} has {theirs}",
-            first.number - 1,
-            self.op.kind,
-            self.link.rank,
-        ))))
-    }
-
-    /// Ends the work early if it is cancelled, or if what it has read may be garbage.
-    fn go_on(&self) -> Result {
-        self.watch.go_on()?;
-        fence(SeqCst);
+    fn unless_stopped(&self) -> Result {
         self.watch
             .checking
             .then(|| self.link.blame_any())
@@ -277,9 +194,20 @@ impl Collective<'_> {
             .map_or(Ok(()), |failure| Err(failure.into()))
     }
 
-    fn finish(&self) -> Result {
+    /// Ends the work early if it is cancelled, or if what it has read may be garbage.
+    fn go_on(&self) -> Result {
+        self.watch.go_on()?;
+        fence(SeqCst);
+        self.unless_stopped()
+    }
+
+    async fn finish(&self) -> Result {
         self.go_on()?;
-        self.barrier()
+        self.barrier().await
+    }
+
+    fn stores(&self) -> Stores {
+        Stores::for_output(self.op.recv.len)
     }
 
     fn input(&self, rank: usize, offset: usize, len: usize) -> Result<*const u8> {
@@ -296,11 +224,11 @@ impl Collective<'_> {
             return Ok(());
         }
         // SAFETY: both ranges lie in buffers of this collective.
-        unsafe { copy(to, from, len, || self.go_on()) }
+        unsafe { copy(to, from, len, self.stores(), || self.go_on()) }
     }
 
     /// Reduces the bytes at `shift + range` of every input into `range` of the output.
-    fn reduce(&self, shift: usize, range: Range<usize>) -> Result {
+    fn reduce(&self, shift: usize, range: Range<usize>, stores: Stores) -> Result {
         debug_assert!(range.end <= self.op.recv.len);
         let slice = (SLICE / self.link.size()).next_multiple_of(64);
         for start in range.clone().step_by(slice) {
@@ -310,14 +238,14 @@ impl Collective<'_> {
             let to = self.op.recv.ptr().wrapping_add(start);
             // SAFETY: the range lies in the output, which is apart from this rank's input or, in
             // place, exactly these bytes of it.
-            unsafe { self.reduce_to(to, shift + start, slice.min(range.end - start)) }?;
+            unsafe { self.reduce_to(to, shift + start, slice.min(range.end - start), stores) }?;
         }
         Ok(())
     }
 
     /// # Safety
     /// `to` is aligned and valid for `len` bytes, and is one of the sources or apart from all.
-    unsafe fn reduce_to(&self, to: *mut u8, offset: usize, len: usize) -> Result {
+    unsafe fn reduce_to(&self, to: *mut u8, offset: usize, len: usize, stores: Stores) -> Result {
         let source = |rank| {
             Ok(Source {
                 ptr: self.input(rank, offset, len)?,
@@ -335,51 +263,9 @@ impl Collective<'_> {
                 &sources,
                 to,
                 len / self.op.ty.size(),
+                stores,
             )
         };
-        Ok(())
-    }
-
-    fn all_reduce_small(&self) -> Result {
-        let (mut result, len) = (
-            MaybeUninit::<[u64; SMALL / 2 / 8]>::uninit(),
-            self.op.block(),
-        );
-        // SAFETY: with two ranks or more, a block is at most half of `SMALL`.
-        unsafe { self.reduce_to(result.as_mut_ptr().cast(), 0, len) }?;
-        // In place, the output is what the peers are reading until then.
-        self.finish()?;
-        // SAFETY: the output holds a block, and `result` has been written that far.
-        unsafe {
-            self.op
-                .recv
-                .ptr()
-                .copy_from_nonoverlapping(result.as_ptr().cast(), len)
-        };
-        Ok(())
-    }
-
-    /// In each round a rank reduces its share, then fetches the others' from their outputs.
-    fn all_reduce(&self) -> Result {
-        let (rank, size, len) = (self.link.rank, self.link.size(), self.op.block());
-        for start in (0..len).step_by(SHARE * size) {
-            let end = len.min(start + SHARE * size);
-            let each = (end - start).div_ceil(size).next_multiple_of(64);
-            let share =
-                |rank: usize| end.min(start + rank * each)..end.min(start + (rank + 1) * each);
-            self.reduce(0, share(rank))?;
-            self.go_on()?;
-            self.barrier()?;
-            for peer in (1..size).map(|step| (rank + step) % size) {
-                let share = share(peer);
-                let from = self.calls[peer].recv.wrapping_add(share.start as u64);
-                self.fetch(
-                    self.link.memory(peer, from, share.len())?,
-                    share.start,
-                    share.len(),
-                )?;
-            }
-        }
         Ok(())
     }
 }
@@ -392,6 +278,7 @@ pub(super) unsafe fn copy(
     to: *mut u8,
     from: *const u8,
     len: usize,
+    stores: Stores,
     go_on: impl Fn() -> Result,
 ) -> Result {
     for start in (0..len).step_by(SLICE) {
@@ -400,8 +287,12 @@ pub(super) unsafe fn copy(
         }
         // SAFETY: the caller's promise.
         unsafe {
-            to.add(start)
-                .copy_from(from.add(start), SLICE.min(len - start))
+            reduce::copy(
+                to.add(start),
+                from.add(start),
+                SLICE.min(len - start),
+                stores,
+            )
         };
     }
     Ok(())

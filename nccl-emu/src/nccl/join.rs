@@ -8,7 +8,7 @@ use super::link::{CLOSED, Link, Peer, Prober, Stop, death_of};
 use super::watch::{Halt, Look, Watch};
 use super::{Failure, Id, Result};
 use crate::cuda::Device;
-use crate::os::{Address, View};
+use crate::os::Address;
 
 /// What a rank tells the others about itself.
 #[derive(Clone, Copy)]
@@ -117,24 +117,13 @@ impl Join<'_> {
         let member = |rank| Member::from_words(board.slot(rank).member.get());
         let members: Vec<Member> = (0..self.size).map(member).collect();
         self.check(&members)?;
-        let peer = |(rank, member): (usize, &Member)| {
-            let memory = View::open(member.arena).map_err(|error| {
-                Failure::system(&format!("map the memory of rank {rank}"), error)
-            })?;
+        let peer = |member: &Member| {
             let sibling = member.is_sibling_of(&me).then_some(member.index as usize);
-            Ok(Peer {
-                address: member.arena,
-                memory,
-                sibling,
-            })
+            Peer::new(member.arena, sibling)
         };
-        let peers = members
-            .iter()
-            .enumerate()
-            .map(peer)
-            .collect::<Result<_>>()?;
-        // A rank that left now could close its arena before a slower one has opened it.
-        self.count(&header.mapped, board, None).inspect_err(|_| {
+        let peers = members.iter().map(peer).collect();
+        // What one rank's check finds must fail them all.
+        self.count(&header.checked, board, None).inspect_err(|_| {
             // This rank has been counted, so the others may yet succeed.
             board.stop(self.rank, Stop::Aborted);
             slot.life.fetch_or(CLOSED, SeqCst);

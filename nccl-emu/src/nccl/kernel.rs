@@ -1,21 +1,19 @@
 //! A kernel: the ops of one communicator in one group, as one task on a stream.
 
 use std::cmp::Reverse;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use cuda_sys::cudaEvent_t;
-use nccl_sys::{ncclInternalError, ncclSystemError};
+use nccl_sys::ncclInternalError;
 
 use super::comm::Comm;
-use super::link::{Link, Stop};
+use super::link::Link;
 use super::op::{Kind, Op};
 use super::watch::{Halt, Watch};
 use super::{Failure, Result, collective, p2p, skip};
 use crate::cuda::{Stream, event};
-use crate::fault::OpFault;
-use crate::sync::{TICK, lock};
+use crate::sync::{caught, leave_unless, lock};
 
 pub(super) struct Kernel {
     pub comm: Arc<Comm>,
@@ -102,15 +100,8 @@ impl Kernel {
     }
 
     pub fn delay_launch(&self) {
-        self.pause(self.comm.device.settings.launch_delay, || false);
-    }
-
-    /// Sleeps for `time`, or until `released` or cancelled.
-    fn pause(&self, time: Duration, released: impl Fn() -> bool) {
-        let (bell, start) = (&self.comm.device.faults.bell, Instant::now());
-        while let Some(left) = time.checked_sub(start.elapsed())
-            && !bell.sleep_for(left.min(TICK), || released() || self.watch.is_cancelled())
-        {}
+        let delay = self.comm.device.settings.launch_delay;
+        self.comm.pause(&self.watch, delay, || false);
     }
 
     /// Joins the streams, and puts the kernel behind all of them and behind the one before.
@@ -134,8 +125,8 @@ impl Kernel {
             event::record_on(std::ptr::without_provenance_mut(handle), &streams[0])?;
         }
         comm.kernel_launched();
-        let end = last.insert(queue.push(move || {
-            self.run();
+        let end = last.insert(queue.push_resumable(self.cost(), async move {
+            self.run().await;
             Ok(())
         }));
         others
@@ -144,26 +135,37 @@ impl Kernel {
         Ok(())
     }
 
+    /// The bytes that it moves, roughly. One that a fault may hold up has no bound.
+    fn cost(&self) -> usize {
+        let cost = |op: &Op| match op.fault {
+            None => op.send.len.max(op.recv.len),
+            Some(_) => usize::MAX,
+        };
+        self.ops.iter().map(cost).fold(0, usize::saturating_add)
+    }
+
     /// Like an aborted kernel on a GPU, it always looks successful to its stream.
-    fn run(self) {
-        let panicked = |_| Err(Failure::new(ncclInternalError, "the emulator panicked").into());
+    async fn run(self) {
+        let panicked = || Err(Failure::new(ncclInternalError, "the emulator panicked").into());
         let next_collective = (!self.watch.checking).then(|| skip::begin(self.link(), &self.ops));
-        let halt_with = |halt: Halt| {
+        let (started, result) = match self.start() {
+            Ok(()) => {
+                let outcome = caught(pin!(self.execute())).await;
+                (true, outcome.unwrap_or_else(panicked))
+            }
+            halted => (false, halted),
+        };
+        if let Err(halt) = result {
+            // Silent mode hangs in place of an error.
+            leave_unless(|| self.watch.checking || self.watch.is_cancelled()).await;
             // An op that an injected fault holds up, or a misuse, stands for a rank that is stuck.
             let signals =
                 matches!(halt, Halt::Cancelled) && self.ops.iter().all(|op| op.fault.is_none());
-            self.halt(halt);
+            self.comm.halt(self.link(), &self.watch, halt);
             if let Some(next_collective) = next_collective {
                 skip::end(self.link(), next_collective, signals);
             }
-        };
-        if let Err(halt) = self.start() {
-            halt_with(halt);
-        } else if let Err(halt) =
-            catch_unwind(AssertUnwindSafe(|| self.execute())).unwrap_or_else(panicked)
-        {
-            halt_with(halt);
-            for op in &self.ops {
+            for op in self.ops.iter().filter(|_| started) {
                 op.leave_buffers_to_peers(self.link());
             }
         }
@@ -173,31 +175,11 @@ impl Kernel {
 
     /// All that comes before the peers learn of the buffers.
     fn start(&self) -> std::result::Result<(), Halt> {
-        let (link, faults) = (self.link(), &self.comm.device.faults);
-        self.watch.go_on()?;
-        if link.has_stopped(link.rank) {
-            let message = format!(
-                "rank {} used a communicator whose kernels had been stopped",
-                link.rank
-            );
-            return Err(Failure::usage(message).into());
-        }
+        let (comm, link) = (&self.comm, self.link());
+        comm.check_running(link, &self.watch)?;
         for op in &self.ops {
-            match op.fault {
-                None => {}
-                Some(OpFault::Delay(by, since)) => self.pause(by, || faults.cleared_since(since)),
-                Some(OpFault::Stall(since)) => {
-                    self.pause(Duration::MAX, || faults.cleared_since(since))
-                }
-                Some(OpFault::Fail) => {
-                    let message = format!("{} on rank {}: injected failure", op.kind, link.rank);
-                    let failure = Failure::new(ncclSystemError, message);
-                    self.comm.set_async_error(&failure);
-                    return Err(failure.into());
-                }
-            }
+            comm.strike(link, &self.watch, op.fault, op.kind)?;
         }
-        self.watch.go_on()?;
         self.misuse.clone().map_or(Ok(()), Err)?;
         Ok(self
             .ops
@@ -205,45 +187,23 @@ impl Kernel {
             .try_for_each(|op| op.check(&self.comm.device, link))?)
     }
 
-    fn execute(&self) -> std::result::Result<(), Halt> {
+    async fn execute(&self) -> std::result::Result<(), Halt> {
         let (collectives, transfers) = self
             .ops
             .split_at(self.ops.partition_point(|op| !op.kind.is_transfer()));
         let version = self.comm.device.settings.pose.version();
-        // SAFETY: `start` has checked every op.
-        unsafe {
-            collectives
-                .iter()
-                .try_for_each(|op| collective::run(self.link(), &self.watch, op, version))?;
-            p2p::run(self.link(), &self.watch, transfers)?;
+        for op in collectives {
+            // SAFETY: `start` has checked every op.
+            unsafe { collective::run(self.link(), &self.watch, op, version) }.await?;
+        }
+        if !transfers.is_empty() {
+            // SAFETY: as above.
+            unsafe { p2p::run(self.link(), &self.watch, transfers) }.await?;
         }
         // A free on another stream may have come while the kernel ran.
         if let Some(op) = self.ops.iter().find(|op| op.has_freed_buffer()) {
             op.check(&self.comm.device, self.link())?;
         }
         Ok(())
-    }
-
-    /// The error is set before the kernel ends, so nobody sees it done without seeing that.
-    fn halt(&self, halt: Halt) {
-        let (comm, link) = (&self.comm, self.link());
-        if let Halt::Failed(failure) = halt
-            && !self.watch.is_cancelled()
-        {
-            if self.watch.checking {
-                comm.set_async_error(&failure);
-                link.fail(&failure);
-                return;
-            }
-            self.watch.hang(&link.slot().bell);
-        }
-        let own_stop = *lock(&comm.own_stop);
-        if own_stop.is_none() && self.watch.checking {
-            comm.set_async_error(&Failure::usage(format!(
-                "rank {} was stopped by the abort of a communicator that shares its resources",
-                link.rank
-            )));
-        }
-        link.stop(own_stop.unwrap_or(Stop::Interrupted));
     }
 }

@@ -1,5 +1,6 @@
 //! One rank's place among its peers, and how ranks learn that another has stopped.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 
 use nccl_sys::{ncclInternalError, ncclInvalidArgument, ncclInvalidUsage};
@@ -50,9 +51,20 @@ impl Board {
 pub(super) struct Peer {
     /// Its arena. While the process has that open, it is alive.
     pub address: Address,
-    pub memory: View,
+    /// Mapped at its first use, or init would cost every rank system calls for every other.
+    memory: OnceLock<View>,
     /// The index of its device, if it is on this rank's machine.
     pub sibling: Option<usize>,
+}
+
+impl Peer {
+    pub fn new(address: Address, sibling: Option<usize>) -> Peer {
+        Peer {
+            address,
+            memory: OnceLock::new(),
+            sibling,
+        }
+    }
 }
 
 pub(super) struct Link {
@@ -80,7 +92,20 @@ impl Link {
                 format!("rank {rank} offered memory outside its device"),
             )
         };
-        self.peers[rank].memory.at(offset, len).ok_or_else(outside)
+        let mapped = self.peers[rank].memory.get();
+        let view = mapped.map_or_else(|| self.map(rank), Ok)?;
+        view.at(offset, len).ok_or_else(outside)
+    }
+
+    #[cold]
+    fn map(&self, rank: usize) -> Result<&View> {
+        let peer = &self.peers[rank];
+        let view = View::open(peer.address).map_err(|error| {
+            self.probe(|other| other == rank);
+            let own = || Failure::system(&format!("map the memory of rank {rank}"), error);
+            self.blame(rank).unwrap_or_else(own)
+        })?;
+        Ok(peer.memory.get_or_init(|| view))
     }
 
     pub fn has_stopped(&self, rank: usize) -> bool {

@@ -9,6 +9,8 @@ use super::link::Link;
 use super::op::{Kind, Op};
 use super::watch::{Halt, Look, Watch};
 use super::{Failure, skip};
+use crate::os;
+use crate::reduce::Stores;
 
 /// The sends to one peer, or the receives from it, that are still to do.
 struct Lane<'a> {
@@ -81,11 +83,12 @@ impl Lane<'_> {
                 .flatten()
                 .map_or(Ok(()), |failure| Err(failure.into()))
         };
+        os::prepare(op.recv.ptr(), len);
         go_on()?;
         let from = link.memory(peer, self.channel.offset.load(Relaxed), len)?;
         // SAFETY: each rank has checked its buffer, and the sender's stays allocated until this
         // is taken, or for good if the sender stops.
-        unsafe { copy(op.recv.ptr(), from, len, go_on) }?;
+        unsafe { copy(op.recv.ptr(), from, len, Stores::for_output(len), go_on) }?;
         go_on()?;
         self.channel.taken.fetch_add(1, SeqCst);
         link.board.slot(peer).bell.ring();
@@ -97,7 +100,7 @@ impl Lane<'_> {
 ///
 /// # Safety
 /// The ops have passed their checks.
-pub(super) unsafe fn run(link: &Link, watch: &Watch, ops: &[Op]) -> Result<(), Halt> {
+pub(super) async unsafe fn run(link: &Link, watch: &Watch, ops: &[Op]) -> Result<(), Halt> {
     let key = |op: &Op| {
         (
             (op.root + link.size() - link.rank) % link.size(),
@@ -122,11 +125,13 @@ pub(super) unsafe fn run(link: &Link, watch: &Watch, ops: &[Op]) -> Result<(), H
     }
     let is_due = |lane: &Lane| lane.can_advance() || lane.is_skipped(link, watch);
     while !lanes.is_empty() {
-        watch.wait(
-            &link.slot().bell,
-            || lanes.iter().any(is_due),
-            |look| trouble(link, &lanes, look),
-        )?;
+        watch
+            .wait_or_leave(
+                &link.slot().bell,
+                || lanes.iter().any(is_due),
+                |look| trouble(link, &lanes, look),
+            )
+            .await?;
         for lane in lanes.iter_mut().filter(|lane| is_due(lane)) {
             if lane.op().kind == Kind::Recv && lane.is_skipped(link, watch) {
                 lane.channel.taken.fetch_add(1, SeqCst);

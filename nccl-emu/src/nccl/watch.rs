@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use nccl_sys::ncclInternalError;
 
 use super::Failure;
-use crate::sync::{Bell, TICK};
+use crate::sync::{Bell, TICK, leave_unless};
 
 /// NCCL's abort flag. Communicators that share resources share it.
 #[derive(Default)]
@@ -113,6 +113,17 @@ impl Watch {
             }
             woken = bell.sleep_for(TICK, wake);
         }
+    }
+
+    /// As `wait`, in a task that a query may be running. `ready` must stay true once it is.
+    pub async fn wait_or_leave(
+        &self,
+        bell: &Bell,
+        ready: impl Fn() -> bool,
+        trouble: impl Fn(Look) -> Option<Failure>,
+    ) -> Result<(), Halt> {
+        leave_unless(&ready).await;
+        self.wait(bell, ready, trouble)
     }
 
     /// What silent mode does in place of an error.

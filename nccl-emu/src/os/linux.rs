@@ -8,13 +8,13 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::MetadataExt;
-use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::free_list::FreeList;
-use super::{ALIGNMENT, Address, Segment, random};
+pub(crate) use super::huge::prepare;
+use super::{ALIGNMENT, Address, Segment, huge, random};
 use crate::sync::lock;
 
 /// A freed block of this size goes back to the system. Smaller ones keep their pages for reuse.
@@ -143,12 +143,7 @@ fn file_size_limit() -> u64 {
 }
 
 fn map(file: &File, len: usize) -> io::Result<*mut u8> {
-    let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED);
-    // SAFETY: the kernel picks an unused address.
-    let base = unsafe { libc::mmap(null_mut(), len, access, flags, file.as_raw_fd(), 0) };
-    if base == libc::MAP_FAILED {
-        return Err(io::Error::last_os_error());
-    }
+    let base = huge::map(file, len)?;
     // A core dump would allocate every untouched page.
     // SAFETY: the range is the new mapping, and this advice changes no contents.
     unsafe { libc::madvise(base, len, libc::MADV_DONTDUMP) };

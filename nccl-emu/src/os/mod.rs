@@ -6,6 +6,8 @@
 #[cfg(shared_memory)]
 mod free_list;
 #[cfg(shared_memory)]
+mod huge;
+#[cfg(shared_memory)]
 mod linux;
 #[cfg(not(shared_memory))]
 mod portable;
@@ -16,7 +18,7 @@ use linux as imp;
 #[cfg(not(shared_memory))]
 use portable as imp;
 
-pub(crate) use imp::{Arena, View, is_open, sleep_while, wake_all};
+pub(crate) use imp::{Arena, View, is_open, prepare, sleep_while, wake_all};
 pub(crate) use segment::{Address, Segment, random};
 
 /// CUDA aligns every allocation to this.

@@ -34,6 +34,9 @@ pub(crate) fn is_open(_: Address) -> bool {
     true
 }
 
+/// The heap has its own policy on page sizes.
+pub(crate) fn prepare(_: *mut u8, _: usize) {}
+
 fn layout(len: usize) -> Option<Layout> {
     Layout::from_size_align(len.max(1), ALIGNMENT).ok()
 }

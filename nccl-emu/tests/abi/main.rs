@@ -10,6 +10,7 @@ mod grow;
 mod ids;
 mod memory;
 mod one_sided;
+mod polling;
 mod poses;
 #[cfg(shared_memory)]
 mod processes;

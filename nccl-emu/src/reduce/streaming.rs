@@ -1,0 +1,98 @@
+//! Non-temporal stores, for x86-64 processors with AVX2.
+
+use std::arch::x86_64::*;
+use std::mem::MaybeUninit;
+
+use super::Type;
+use super::kernel::{Kernel, Operands, Step};
+
+const LINE: usize = 64;
+/// The bytes that a kernel computes at a time: so few that its loads overlap the stores before.
+const PIECE: usize = 512;
+/// How far ahead a copy's input is fetched. The processor's own prefetcher stops at each page's end.
+const AHEAD: usize = 1024;
+
+pub(super) fn is_available() -> bool {
+    is_x86_feature_detected!("avx2")
+}
+
+/// Where the whole cache lines of an output start and end.
+fn lines(out: *mut u8, len: usize) -> (usize, usize) {
+    let start = len.min(out.addr().wrapping_neg() % LINE);
+    (start, len - (len - start) % LINE)
+}
+
+/// # Safety
+/// Both pointers are valid for a cache line, and `to` is at the start of one.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn stream_line(to: *mut u8, from: *const u8) {
+    for half in [0, LINE / 2] {
+        // SAFETY: the caller's promise.
+        unsafe {
+            _mm256_stream_si256(
+                to.add(half).cast(),
+                _mm256_loadu_si256(from.add(half).cast()),
+            )
+        };
+    }
+}
+
+/// # Safety
+/// Both pointers are valid for `len` bytes, and the ranges are apart.
+#[target_feature(enable = "avx2")]
+pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
+    let (start, end) = lines(to, len);
+    // SAFETY: the caller's promise; the three parts make up `len`.
+    unsafe {
+        to.copy_from_nonoverlapping(from, start);
+        for at in (start..end).step_by(LINE) {
+            _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(at + AHEAD).cast());
+            stream_line(to.add(at), from.add(at));
+        }
+        to.add(end)
+            .copy_from_nonoverlapping(from.add(end), len - end);
+    }
+}
+
+/// Runs a step, and streams its results to the output.
+///
+/// # Safety
+/// As for the kernel, which is one for `ty`.
+#[target_feature(enable = "avx2")]
+pub(super) unsafe fn run(kernel: Kernel, ty: Type, step: Step, whole: Operands) {
+    let size = ty.size();
+    let part = |at: usize, bytes: usize, out| Operands {
+        a: whole.a.wrapping_add(at),
+        b: whole.b.wrapping_add(at),
+        out,
+        len: bytes >> size.trailing_zeros(),
+        ..whole
+    };
+    let total = whole.len * size;
+    let (start, end) = lines(whole.out, total);
+    let mut piece = MaybeUninit::<[__m256i; PIECE / 32]>::uninit();
+    let piece = piece.as_mut_ptr().cast::<u8>();
+    // SAFETY: the parts make up the whole, and each is of whole elements since the output is
+    // aligned for them. The piece is read only as far as the kernel has written it.
+    unsafe {
+        kernel(step, part(0, start, whole.out));
+        if matches!((ty, step), (Type::F32, Step::Add)) {
+            // By far the most common step. It is a fifth faster without the piece.
+            for at in (start..end).step_by(LINE / 2) {
+                let [a, b] = [whole.a, whole.b].map(|input| input.add(at).cast());
+                let sum = _mm256_add_ps(_mm256_loadu_ps(a), _mm256_loadu_ps(b));
+                _mm256_stream_ps(whole.out.add(at).cast(), sum);
+            }
+        } else {
+            for at in (start..end).step_by(PIECE) {
+                let bytes = PIECE.min(end - at);
+                kernel(step, part(at, bytes, piece));
+                for line in (0..bytes).step_by(LINE) {
+                    stream_line(whole.out.add(at + line), piece.add(line));
+                }
+            }
+        }
+        kernel(step, part(end, total - end, whole.out.add(end)));
+    }
+}
