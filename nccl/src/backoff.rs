@@ -1,12 +1,18 @@
 //! Polling. CUDA's own waits have no deadline and cannot be woken, so every wait here polls.
 
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{hint, thread};
 
 use crate::Result;
 
-/// Short waits stay on the processor, since a sleep takes longer than a small collective.
-const SPIN: Duration = Duration::from_micros(200);
+/// A small collective is done sooner than a yield returns.
+const SPIN: Duration = Duration::from_micros(10);
+/// A wait yields for this long before it sleeps, if other threads want the core.
+const CROWDED: Duration = Duration::from_micros(200);
+/// And for this long if none does. A sleep overruns by some 50 µs, which is 1% of it.
+const ALONE: Duration = Duration::from_millis(5);
+/// A yield that takes this long has let another thread run.
+const SWITCH: Duration = Duration::from_micros(50);
 
 /// The pause after waiting for `waited`: it adds at most a sixteenth to a long wait.
 pub(crate) fn pause_after(waited: Duration) -> Duration {
@@ -15,15 +21,26 @@ pub(crate) fn pause_after(waited: Duration) -> Duration {
 
 /// Polls until `done` says so or fails. Returns `false` if `limit` passes first.
 pub(crate) fn poll_for(limit: Duration, mut done: impl FnMut() -> Result<bool>) -> Result<bool> {
-    let start = Instant::now();
-    while !done()? {
-        match start.elapsed() {
-            waited if waited >= limit => return Ok(false),
-            waited if waited < SPIN => thread::yield_now(),
-            waited => thread::sleep(pause_after(waited)),
-        }
+    if done()? {
+        return Ok(true);
     }
-    Ok(true)
+    let (start, mut crowded) = (Instant::now(), false);
+    let mut waited = Duration::ZERO;
+    while waited < limit {
+        if waited < SPIN {
+            hint::spin_loop();
+        } else if waited < if crowded { CROWDED } else { ALONE } {
+            thread::yield_now();
+            crowded |= start.elapsed() - waited >= SWITCH;
+        } else {
+            thread::sleep(pause_after(if crowded { waited } else { waited / 4 }));
+        }
+        if done()? {
+            return Ok(true);
+        }
+        waited = start.elapsed();
+    }
+    Ok(false)
 }
 
 /// Polls until `done` says so or fails. The deadline is `done`'s own.
