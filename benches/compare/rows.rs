@@ -1,0 +1,261 @@
+//! The comparisons and their targets. Times are microseconds per call.
+
+use std::cell::Cell;
+use std::env;
+
+use anyhow::{Context, Result, ensure};
+use nccl::Runtime;
+
+use crate::case::{Case, KIB, MIB, Op};
+use crate::job::{Contender, Figures, Job, Libraries, race};
+use crate::tools::{Tools, cargo};
+
+const IN_PLACE: Op = Op::Other("all_reduce_in_place");
+const OTHERS: [&str; 8] = [
+    "all_gather",
+    "reduce_scatter",
+    "broadcast",
+    "reduce",
+    "all_to_all",
+    "gather",
+    "scatter",
+    "send_recv",
+];
+
+#[derive(Clone, Copy)]
+enum Target {
+    AtLeast(f64),
+    AtMost(f64),
+    None,
+}
+
+pub struct Bench {
+    pub tools: Tools,
+    pub rounds: usize,
+    /// Small sizes and few calls: it shows that all works, and judges nothing.
+    pub quick: bool,
+    pub misses: Cell<usize>,
+}
+
+impl Bench {
+    fn judge(&self, ratio: f64, target: Target) -> String {
+        let (holds, bound) = match target {
+            Target::AtLeast(bound) if !self.quick => (ratio >= bound, format!(">= {bound}")),
+            Target::AtMost(bound) if !self.quick => (ratio <= bound, format!("<= {bound}")),
+            _ => return format!("{ratio:8.2}"),
+        };
+        self.misses.set(self.misses.get() + usize::from(!holds));
+        let verdict = if holds { "holds" } else { "MISSED" };
+        format!("{ratio:8.2} {bound:7} {verdict}")
+    }
+
+    /// The cases that this mode runs, each with the calls that it makes.
+    fn cases(&self, cases: impl IntoIterator<Item = Case>) -> Vec<Case> {
+        let brief = |case| Case {
+            batches: 1,
+            calls: 2,
+            ..case
+        };
+        let cases = cases.into_iter();
+        if self.quick {
+            cases.filter(|case| case.bytes <= MIB).map(brief).collect()
+        } else {
+            cases.collect()
+        }
+    }
+
+    fn size(&self, bytes: usize) -> usize {
+        if self.quick { 64 * KIB } else { bytes }
+    }
+
+    fn emulator(&self) -> Result<Libraries> {
+        let library = self.tools.emulator()?;
+        Ok(Libraries {
+            nccl: library.into(),
+            cudart: library.into(),
+        })
+    }
+
+    fn race<const N: usize>(
+        &self,
+        contenders: [Contender; N],
+        ranks: usize,
+        cases: &[Case],
+    ) -> Result<[Figures; N]> {
+        let job = |contender| Job {
+            contender,
+            ranks,
+            cases: cases.to_vec(),
+        };
+        race(&self.tools, self.rounds, contenders.map(job))
+    }
+
+    pub fn enqueue(&self) -> Result<()> {
+        let status = cargo("bench").arg("--bench=enqueue").status();
+        let passed = status.context("cannot run cargo")?.success();
+        ensure!(passed, "the enqueue benchmark failed");
+        Ok(())
+    }
+
+    fn against_mpi(&self, cases: &[Case], target: impl Fn(&Case) -> Target) -> Result<()> {
+        let emulator = self.emulator()?;
+        let contenders = [Contender::C(&emulator), Contender::Mpi, Contender::TunedMpi];
+        let figures = self.race(contenders, 2, cases)?;
+        println!("{:29}  emulator  Open MPI     tuned  speed-up", "2 ranks");
+        for (i, case) in cases.iter().enumerate() {
+            let [ours, plain, tuned] = figures.each_ref().map(|figures| figures.times[i]);
+            let verdict = self.judge(plain.min(tuned) / ours, target(case));
+            let (op, size) = (case.op.name(), case.size());
+            println!("{op:20}{size:>9}{ours:10.2}{plain:10.2}{tuned:10.2}  {verdict}");
+        }
+        Ok(())
+    }
+
+    pub fn all_reduce(&self) -> Result<()> {
+        let sizes = (0..7).map(|step| (64 * KIB) << (2 * step));
+        let of = |op| sizes.clone().map(move |bytes| Case::new(op, bytes));
+        let cases = self.cases(of(Op::AllReduce).chain(of(IN_PLACE)));
+        self.against_mpi(&cases, |case| match case.bytes {
+            MIB.. if case.op == Op::AllReduce => Target::AtLeast(1.5),
+            _ => Target::AtLeast(1.0),
+        })
+    }
+
+    pub fn collectives(&self) -> Result<()> {
+        let both = |name| [MIB, 64 * MIB].map(|bytes| Case::new(Op::Other(name), bytes));
+        let cases = self.cases(OTHERS.into_iter().flat_map(both));
+        self.against_mpi(&cases, |_| Target::AtLeast(1.0))
+    }
+
+    pub fn latency(&self) -> Result<()> {
+        let cases = self.cases([Case::new(Op::AllReduce, 8)]);
+        self.against_mpi(&cases, |_| Target::AtLeast(0.1))
+    }
+
+    pub fn gloo(&self) -> Result<()> {
+        let emulator = self.emulator()?;
+        let cases = self.cases([8, 64 * KIB, MIB, 64 * MIB].map(|b| Case::new(Op::AllReduce, b)));
+        let job = |contender, most_calls: usize| {
+            let limit = |&case: &Case| Case {
+                calls: case.calls.min(most_calls),
+                ..case
+            };
+            Job {
+                contender,
+                ranks: 2,
+                cases: cases.iter().map(limit).collect(),
+            }
+        };
+        let jobs = [
+            job(Contender::C(&emulator), usize::MAX),
+            job(Contender::Gloo, 10),
+        ];
+        let [ours, gloo] = race(&self.tools, self.rounds, jobs)?;
+        println!("{:29}  emulator      Gloo  speed-up", "2 ranks");
+        for ((case, ours), gloo) in cases.iter().zip(ours.times).zip(gloo.times) {
+            let target = match case.bytes {
+                8 => Target::AtLeast(50.0),
+                _ => Target::None,
+            };
+            let (op, size, verdict) =
+                (case.op.name(), case.size(), self.judge(gloo / ours, target));
+            println!("{op:20}{size:>9}{ours:10.2}{gloo:10.2}  {verdict}");
+        }
+        Ok(())
+    }
+
+    pub fn half(&self) -> Result<()> {
+        let cases = self.cases(["f32", "f16", "bf16"].map(|element| Case {
+            element,
+            ..Case::new(Op::AllReduce, self.size(16 * MIB))
+        }));
+        let [ours] = self.race([Contender::C(&self.emulator()?)], 2, &cases)?;
+        println!("{:29}  emulator  over f32", "2 ranks");
+        for (case, time) in cases.iter().zip(&ours.times) {
+            let target = match case.element {
+                "f32" => Target::None,
+                _ => Target::AtMost(2.0),
+            };
+            let (size, verdict) = (case.size(), self.judge(time / ours.times[0], target));
+            println!(
+                "all_reduce {:9}{size:>9}{time:10.2}  {verdict}",
+                case.element
+            );
+        }
+        Ok(())
+    }
+
+    pub fn ranks(&self) -> Result<()> {
+        const RANKS: [usize; 3] = [2, 8, 64];
+        let emulator = self.emulator()?;
+        let cases = self.cases([Case {
+            batches: 5,
+            ..Case::new(Op::AllReduce, self.size(32 * MIB))
+        }]);
+        let job = |ranks| Job {
+            contender: Contender::C(&emulator),
+            ranks,
+            cases: cases.clone(),
+        };
+        let figures = race(&self.tools, self.rounds, RANKS.map(job))?;
+        let title = format!("all_reduce, {} each", cases[0].size());
+        println!("{title:29}     total  per rank  over 2 ranks");
+        let table = |label: &str, target, figure: fn(&Figures) -> f64| {
+            for (ranks, total) in RANKS.into_iter().zip(figures.iter().map(figure)) {
+                let each = total / ranks as f64;
+                let target = if ranks > 2 { target } else { Target::None };
+                let verdict = self.judge(each / (figure(&figures[0]) / 2.0), target);
+                println!("{label:20}{ranks:3} ranks{total:10.1}{each:10.1}  {verdict}");
+            }
+        };
+        table("time", Target::AtMost(1.0), |run| run.times[0]);
+        table("MiB held", Target::AtMost(1.0), |run| {
+            run.memory / MIB as f64
+        });
+        table("init, on the CPU", Target::None, |run| run.init);
+        let message = cases[0].bytes as f64;
+        for (ranks, run) in RANKS.into_iter().zip(&figures) {
+            let extra = run.memory / ranks as f64 / message - 2.0;
+            let verdict = self.judge(extra, Target::AtMost(0.25));
+            let label = format!("{ranks:2} ranks: messages held besides a rank's buffers");
+            println!("{label:51}{verdict}");
+        }
+        Ok(())
+    }
+
+    pub fn wrapper(&self) -> Result<()> {
+        let runtime = Runtime::detect(2)?;
+        let (libraries, target, largest) = if runtime.is_emulated() {
+            println!("On the emulator, which says nothing of GPUs.");
+            (self.emulator()?, Target::None, 16 * MIB)
+        } else {
+            let libraries = Libraries {
+                nccl: nccl_sys::Library::load()?.path().into(),
+                cudart: cuda_sys::Library::load()?.path().into(),
+            };
+            let debug = env::var("NCCL_DEBUG").unwrap_or("unset".into());
+            println!("On GPUs: {}, NCCL_DEBUG {debug}.", libraries.nccl.display());
+            (libraries, Target::AtMost(1.02), 1024 * MIB)
+        };
+        let sizes = [3, 6, 9, 12, 16, 18, 20, 24, 27, 30].map(|power| 1 << power);
+        let of = |op| {
+            let sizes = sizes.into_iter().filter(|&bytes| bytes <= largest);
+            sizes.map(move |bytes| Case {
+                calls: (256 * MIB / bytes).clamp(8, 500),
+                ..Case::new(op, bytes)
+            })
+        };
+        let cases = self.cases(of(Op::AllReduce).chain(of(Op::AllReduceQueued)));
+        let ranks = runtime.device_count();
+        let contenders = [Contender::C(&libraries), Contender::Rust(&libraries)];
+        let [c, rust] = self.race(contenders, ranks, &cases)?;
+        let title = format!("ranks: {ranks}");
+        println!("{title:29}         C      Rust    C GB/s Rust GB/s  Rust / C");
+        for ((case, c), rust) in cases.iter().zip(c.times).zip(rust.times) {
+            let (op, size, verdict) = (case.op.name(), case.size(), self.judge(rust / c, target));
+            let [c_rate, rust_rate] = [c, rust].map(|time| case.bytes as f64 / time / 1e3);
+            println!("{op:20}{size:>9}{c:10.2}{rust:10.2}{c_rate:10.2}{rust_rate:10.2}  {verdict}");
+        }
+        Ok(())
+    }
+}
