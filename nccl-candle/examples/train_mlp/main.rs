@@ -32,7 +32,7 @@ struct Args {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     ranks: Option<u16>,
     /// The number of steps, each over all the data
-    #[arg(long, value_name = "N", default_value_t = 200)]
+    #[arg(long, value_name = "N", default_value_t = 400)]
     steps: u64,
     /// none, f16, bf16, int8, topk or hybrid
     #[arg(long, default_value = "none")]

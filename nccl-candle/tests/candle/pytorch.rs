@@ -8,7 +8,7 @@ use crate::example::{run, saved};
 use crate::support::assert_close;
 
 /// Runs `pytorch.py` under the PyTorch that `.ci/install-launchers` installs, and returns the
-/// numbers that it prints.
+/// numbers among what it prints.
 fn python(folder: &Path, args: &str) -> Vec<f64> {
     let cache = env::var_os("XDG_CACHE_HOME").filter(|cache| !cache.is_empty());
     let cache = cache.map_or_else(|| env::home_dir().unwrap().join(".cache"), PathBuf::from);
@@ -30,7 +30,7 @@ fn python(folder: &Path, args: &str) -> Vec<f64> {
     let printed = String::from_utf8(output.stdout).unwrap();
     printed
         .split_whitespace()
-        .map(|number| number.parse().unwrap())
+        .filter_map(|word| word.parse().ok())
         .collect()
 }
 
