@@ -24,8 +24,13 @@ enum Task {
     Bindings,
     /// Regenerate the checked-in PTX of nccl-train's kernels with the fetched NVRTC
     Ptx,
-    /// Pack tests and examples into gpu-bundle/, for a GPU host that has no Rust
-    GpuBundle,
+    /// Pack tests, examples and benchmarks into gpu-bundle/, for a GPU host that has no Rust
+    GpuBundle {
+        /// Take the builds of `cargo test --workspace`, and leave them uncompressed: quick, but
+        /// large, and useless for timing
+        #[arg(long)]
+        debug: bool,
+    },
 }
 
 fn main() -> ExitCode {
@@ -33,7 +38,7 @@ fn main() -> ExitCode {
         Task::Fetch => fetch::run(),
         Task::Bindings => bindings::run(),
         Task::Ptx => ptx::run(),
-        Task::GpuBundle => gpu_bundle::run(),
+        Task::GpuBundle { debug } => gpu_bundle::run(debug),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

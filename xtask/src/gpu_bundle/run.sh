@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Runs the tests and examples of nccl-rs on this machine's GPUs, and writes one report.
+# Runs the tests and examples of nccl-rs on this machine's GPUs, or its benchmarks, and writes one report.
 #
-# usage: run.sh [REPORT]      REPORT is report.txt beside this script unless given
+# usage: run.sh [--speed] [REPORT]      REPORT is report.txt or speed.txt beside this script unless given
 #
 # NCCL and cudart come from the wheels of the Python on PATH, unless NCCL_RS_LIBNCCL and
 # NCCL_RS_LIBCUDART name them. NCCL_RS_RUNTIME=emu runs everything on the emulator instead.
@@ -12,17 +12,30 @@ set -u
 readonly BUDGET=450
 
 # The steps, most telling first. The number is a step's own limit in seconds.
-steps() {
+correctness() {
+    step 40 bin/nccl-rs doctor
     step 40 examples/ring_allreduce
     step 30 examples/ring_allreduce --count 1000003
     step 30 examples/thread_per_rank
     step 30 examples/process_per_rank
-    job 30 job_allreduce
-    job 50 job_hang
-    tests 40 conformance any_runtime::one_rank
-    tests 70 conformance any_runtime::processes::ranks_2
-    tests 90 api any_runtime ${gpu_only:+"$gpu_only"}
-    tests 90 conformance any_runtime::processes::ranks_3
+    job 30 examples/job_allreduce
+    job 50 examples/job_hang
+    tests 70 conformance any_runtime::one_rank
+    tests 60 kernels any_runtime
+    if [[ $NCCL_RS_RUNTIME == cuda ]] || command -v cc >/dev/null; then
+        tests 40 cudarc any_runtime
+    else
+        record skipped 0 "tests/cudarc: its stand-in for the driver needs a C compiler"
+    fi
+    tests 110 conformance any_runtime::processes::ranks_2
+    tests 120 api any_runtime ${gpu_only:+"$gpu_only"}
+    tests 120 training any_runtime
+    tests 60 candle any_runtime ${gpu_only:+"$gpu_only"}
+    for example in tensor_parallel pipeline mixture_of_experts zero; do
+        job 30 "examples/$example"
+    done
+    job 40 bin/nccl-rs bench all -b 1M -e 1M -n 2 -w 1
+    tests 110 conformance any_runtime::processes::ranks_3
     tests 150 failures any_runtime ${gpu_only:+"$gpu_only"}
     tests 110 conformance any_runtime::processes::ranks_4
     tests 240 conformance any_runtime::processes::ranks_8
@@ -33,6 +46,20 @@ steps() {
         tests 60 conformance any_runtime::every_device
         tests 120 conformance any_runtime::threads
         tests 120 conformance any_runtime::mixed
+    fi
+}
+
+# On the emulator these run small, only to show that they work.
+speed() {
+    local twin=(bin/compare wrapper --c-program "$programs/bin/nccl-c")
+    if [[ $NCCL_RS_RUNTIME == cuda ]]; then
+        step 240 "${twin[@]}" --rounds 3
+        step 90 bin/kernels --bench
+        step 90 bin/nccl-rs bench all_reduce -g "${gpus:-1}" -b 8 -e 1G -f 2
+    else
+        step 60 "${twin[@]}" --quick --emulator "$programs/bin/libnccl_emu.so"
+        step 60 bin/kernels --bench 65536
+        step 60 bin/nccl-rs bench all_reduce -g 2 -b 8 -e 64K -f 8
     fi
 }
 
@@ -47,7 +74,7 @@ step() {
     fi
     printf '\n== %s\n' "$*" >>"$report"
     # Through a file and not a pipe, which a stuck process could hold open.
-    timeout --kill-after=5 "$limit" "$bundle/$1" "${@:2}" </dev/null >"$log" 2>&1
+    timeout --kill-after=5 "$limit" "$programs/$1" "${@:2}" </dev/null >"$log" 2>&1
     result=$?
     tail -c 262144 "$log" >>"$report"
     if ((result == 124 || result == 137 && SECONDS - started >= limit)); then
@@ -61,21 +88,21 @@ step() {
     fi
 }
 
-# job SECONDS EXAMPLE
+# job SECONDS PROGRAM ARGUMENTS...
 job() {
     if [[ $gpus == 1 ]]; then
         # With a host id each, NCCL lets two ranks share the GPU, and connects them over sockets.
         # shellcheck disable=SC2016
         NCCL_IB_DISABLE=1 NCCL_NET=Socket NCCL_NET_PLUGIN=none NCCL_MNNVL_ENABLE=0 NCCL_NVLS_ENABLE=0 \
-            step "$1" bin/nccl-rs run -n 2 -- sh -c 'NCCL_HOSTID=rank$RANK exec "$0"' "$bundle/examples/$2"
+            step "$1" bin/nccl-rs run -n 2 -- sh -c 'NCCL_HOSTID=rank$RANK exec "$0" "$@"' "$programs/$2" "${@:3}"
     else
-        step "$1" bin/nccl-rs run -n "${gpus:-2}" -- "$bundle/examples/$2"
+        step "$1" bin/nccl-rs run -n "${gpus:-2}" -- "$programs/$2" "${@:3}"
     fi
 }
 
 # tests SECONDS BINARY FILTERS...
 tests() {
-    if [[ -e $bundle/tests/$2 ]]; then
+    if [[ -e $programs/tests/$2 ]]; then
         step "$1" "tests/$2" "${@:3}" ${gpu_only:+--include-ignored}
     else
         record skipped 0 "tests/$2: not in this bundle"
@@ -103,8 +130,21 @@ in_wheels() {
 
 # Without a wheel the variables stay empty, and the programs search as they always do.
 find_libraries() {
+    local cudarts=(cuda_runtime/lib/libcudart.so.12) library
+    # An older driver refuses CUDA 13.
+    if ! timeout 10 nvidia-smi 2>/dev/null | grep -q 'CUDA Version: 12'; then
+        cudarts=(cu13/lib/libcudart.so.13 "${cudarts[@]}")
+    fi
     : "${NCCL_RS_LIBNCCL:=$(in_wheels nccl/lib/libnccl.so.2)}"
-    : "${NCCL_RS_LIBCUDART:=$(in_wheels cu13/lib/libcudart.so.13 cuda_runtime/lib/libcudart.so.12)}"
+    : "${NCCL_RS_LIBCUDART:=$(in_wheels "${cudarts[@]}")}"
+    # candle links to these, of the toolkit that it was built with.
+    if [[ -e $programs/tests/candle ]]; then
+        for library in cu13/lib/libcublas.so.13 cublas/lib/libcublas.so.12 curand/lib/libcurand.so.10 \
+            cuda_nvrtc/lib/libnvrtc.so.12; do
+            library=$(in_wheels "$library")
+            [[ $library ]] && export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}${library%/*}
+        done
+    fi
     export NCCL_RS_LIBNCCL NCCL_RS_LIBCUDART
 }
 
@@ -126,15 +166,23 @@ refuse() {
 }
 
 bundle=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
-if (($# > 1)) || [[ ${1-} == -* ]]; then
-    refuse "the only argument is the path of the report: run.sh [REPORT]"
+steps=correctness report=$bundle/report.txt
+if [[ ${1-} == --speed ]]; then
+    steps=speed report=$bundle/speed.txt
+    shift
 fi
-report=${1:-$bundle/report.txt}
+if (($# > 1)) || [[ ${1-} == -* ]]; then
+    refuse "usage: run.sh [--speed] [REPORT]"
+fi
+report=${1:-$report}
 { true >"$report"; } 2>/dev/null || refuse "cannot write $report: name another path as the argument"
-log=$(mktemp) || refuse "cannot make a temporary file"
-trap 'rm -f "$log"' EXIT
-# Some ways of copying a folder lose the modes.
-chmod +x "$bundle"/{bin,examples,tests}/* 2>/dev/null
+scratch=$(mktemp -d) || refuse "cannot make a temporary folder"
+trap 'rm -rf "$scratch"' EXIT
+log=$scratch/log programs=$bundle/programs
+if [[ ! -d $programs ]]; then
+    tar -xzf "$bundle/programs.tar.gz" -C "$scratch" || refuse "cannot unpack programs.tar.gz"
+    programs=$scratch/programs
+fi
 
 # Never left unset: a host whose driver is broken must fail, not pass on the emulator.
 choice=${NCCL_RS_RUNTIME-}
@@ -154,15 +202,17 @@ esac
 export NCCL_SOCKET_IFNAME=lo NCCL_RAS_ENABLE=0 RUST_TEST_NOCAPTURE=1 RUST_TEST_THREADS=1
 
 # The example's first line names the runtime, and its second says how many devices it found.
-probe=$(NCCL_DEBUG='' timeout --kill-after=5 40 "$bundle/examples/ring_allreduce" --count 1 2>&1)
+probe=$(NCCL_DEBUG='' timeout --kill-after=5 40 "$programs/examples/ring_allreduce" --count 1 2>&1)
 runtime=${probe%%$'\n'*}
 gpus=$(sed -n 's/^ranks: \([0-9]*\),.*/\1/p' <<<"$probe")
 
 summary=()
 failures=0
 describe_host | tee -a "$report"
-steps
+"$steps"
+mapfile -t not_run < <(grep -o 'not run.*' "$report" | sed 's/ ([0-9]* times*)$//' | sort -u)
 verdict="${#summary[@]} steps in $SECONDS s, $failures failed"
-printf '%s\n' '' '== summary' "runtime: $runtime" "${summary[@]}" "$verdict" >>"$report"
+printf '%s\n' '' '== summary' "runtime: $runtime" "${summary[@]}" "${not_run[@]}" "$verdict" >>"$report"
 echo "$verdict; the report is $report"
+[[ $steps == speed ]] || echo "The benchmarks are apart: run.sh --speed"
 ((failures == 0))
