@@ -19,7 +19,7 @@ mod tests;
 mod types;
 
 use std::mem::MaybeUninit;
-use std::ptr;
+use std::{ptr, slice};
 
 use kernel::{Kernel, Operands, Step};
 pub(crate) use stores::{Stores, copy};
@@ -85,7 +85,10 @@ unsafe fn reduce_with(
     };
     let reciprocal = float_avg.then(|| element::reciprocal(ty, ranks));
     let scalar_of = |source: &Source| reciprocal.unwrap_or(source.scalar);
-    let steps = usize::from(scales) + (ranks - 1) + usize::from(divides);
+    // Narrower elements are bound by their arithmetic, not by memory.
+    let by_threes = matches!(combine, Step::Add) && ty.size() >= 4;
+    let (threes, singles) = sources[1..].split_at(if by_threes { (ranks - 1) / 3 * 3 } else { 0 });
+    let steps = usize::from(scales) + threes.len() / 3 + singles.len() + usize::from(divides);
 
     let mut blocks = [const { Block([MaybeUninit::uninit(); BLOCK_BYTES]) }; 2];
     let scratch = blocks
@@ -98,17 +101,23 @@ unsafe fn reduce_with(
         let dst = dst.wrapping_add(offset);
         let mut result = sources[0].ptr.wrapping_add(offset);
         let mut left = steps;
-        let mut apply = |step, operand: Option<&Source>, scalar| {
+        let mut apply = |step, inputs: &[Source], scalar| {
             left -= 1;
             let a = result;
-            let b = operand.map_or(a, |source| source.ptr.wrapping_add(offset));
+            let input = |i| {
+                inputs
+                    .get(i)
+                    .map_or(a, |source: &Source| source.ptr.wrapping_add(offset))
+            };
+            let (b, more) = (input(0), [input(1), input(2)]);
             // The compiler's vector loops give way to scalar ones when the output is an input.
-            let direct = left == 0 && !ptr::eq(dst, a) && !ptr::eq(dst, b);
+            let direct = left == 0 && ![a, b, more[0], more[1]].contains(&dst.cast_const());
             let out = if direct { dst } else { scratch[left % 2] };
             let stores = if direct { stores } else { Stores::Cached };
             let operands = Operands {
                 a,
                 b,
+                more,
                 scalar,
                 out,
                 len,
@@ -120,13 +129,16 @@ unsafe fn reduce_with(
         };
 
         if scales {
-            apply(Step::Scale, None, scalar_of(&sources[0]));
+            apply(Step::Scale, &[], scalar_of(&sources[0]));
         }
-        for source in &sources[1..] {
-            apply(combine, Some(source), scalar_of(source));
+        for three in threes.chunks(3) {
+            apply(Step::AddThree, three, 0);
+        }
+        for source in singles {
+            apply(combine, slice::from_ref(source), scalar_of(source));
         }
         if divides {
-            apply(Step::Divide, None, ranks as u64);
+            apply(Step::Divide, &[], ranks as u64);
         }
         if !ptr::eq(result, dst) {
             // SAFETY: `result` is a block or the only source, which does not overlap `dst`.

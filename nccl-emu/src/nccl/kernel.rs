@@ -138,6 +138,7 @@ impl Kernel {
     /// The bytes that it moves, roughly. One that a fault may hold up has no bound.
     fn cost(&self) -> usize {
         let cost = |op: &Op| match op.fault {
+            None if op.kind == Kind::Reduce => op.block().saturating_mul(self.link().size()),
             None => op.send.len.max(op.recv.len),
             Some(_) => usize::MAX,
         };

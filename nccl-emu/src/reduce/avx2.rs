@@ -52,7 +52,7 @@ unsafe fn run_f16(step: Step, operands: Operands) {
         Step::Mul => each!(|x, y| _mm256_mul_ps(x, y)),
         Step::Scale => each!(|x, _| _mm256_mul_ps(x, scalar)),
         Step::AddScaled => each!(|x, y| _mm256_add_ps(x, widen(round(_mm256_mul_ps(y, scalar))))),
-        Step::Min | Step::Max | Step::Divide => 0,
+        Step::AddThree | Step::Min | Step::Max | Step::Divide => 0,
     };
     let rest = Operands {
         a: a.wrapping_add(done).cast(),

@@ -7,6 +7,8 @@ use super::element::Element;
 #[derive(Clone, Copy)]
 pub(super) enum Step {
     Add,
+    /// `a + b + c + d`, from the left. Memory gives a core more in several streams than in one.
+    AddThree,
     Mul,
     Min,
     Max,
@@ -22,12 +24,14 @@ pub(super) enum Step {
 pub(super) struct Operands {
     pub a: *const u8,
     pub b: *const u8,
+    /// `c` and `d`, which only `AddThree` reads.
+    pub more: [*const u8; 2],
     pub scalar: u64,
     pub out: *mut u8,
     pub len: usize,
 }
 
-/// Runs a step. All three pointers must be to `len` aligned elements of the kernel's type.
+/// Runs a step. Each pointer that it uses must be to `len` aligned elements of the kernel's type.
 pub(super) type Kernel = unsafe fn(Step, Operands);
 
 /// The instance of a generic kernel for a `Type`. The third argument is the kernel for `f16`.
@@ -89,6 +93,18 @@ pub(super) unsafe fn run<T: Element>(step: Step, operands: Operands) {
     }
     match step {
         Step::Add => each!(|x, y| x.add(y)),
+        Step::AddThree => {
+            let [c, d] = operands.more.map(<*const u8>::cast::<T>);
+            let mut i = 0;
+            while i < operands.len {
+                // SAFETY: the inputs and the output hold `len` elements, and any bits are a `T`.
+                unsafe {
+                    let at = |input: *const T| input.wrapping_add(i).read();
+                    (out.wrapping_add(i)).write(at(a).add(at(b)).add(at(c)).add(at(d)));
+                }
+                i += 1;
+            }
+        }
         Step::Mul => each!(|x, y| x.mul(y)),
         Step::Min => each!(|x, y| x.min(y)),
         Step::Max => each!(|x, y| x.max(y)),

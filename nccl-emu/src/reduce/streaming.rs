@@ -65,6 +65,7 @@ pub(super) unsafe fn run(kernel: Kernel, ty: Type, step: Step, whole: Operands) 
     let part = |at: usize, bytes: usize, out| Operands {
         a: whole.a.wrapping_add(at),
         b: whole.b.wrapping_add(at),
+        more: whole.more.map(|input| input.wrapping_add(at)),
         out,
         len: bytes >> size.trailing_zeros(),
         ..whole

@@ -13,7 +13,7 @@ const SMALL: usize = 16 << 10;
 /// A rank's share of one round, at most: still in its cache when the peers fetch it.
 const SHARE: usize = 512 << 10;
 /// All shares of one round, at most: they stay in the last-level cache until all have them.
-const ROUND: usize = 8 << 20;
+const ROUND: usize = 4 << 20;
 
 /// Whether the op's input travels with its call, so that one wait is all that it takes.
 pub(super) fn is_inline(op: &Op) -> bool {
