@@ -47,7 +47,7 @@ struct Options {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Row {
-    /// The safe API's enqueue against the raw call
+    /// The safe API's enqueue against the raw call, with cudarc beside it
     Enqueue,
     /// The emulator's all-reduce against Open MPI, 64 KiB to 256 MiB
     #[value(alias = "all_reduce")]

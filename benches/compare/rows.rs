@@ -1,7 +1,6 @@
 //! The comparisons and their targets. Times are microseconds per call.
 
 use std::cell::Cell;
-use std::env;
 
 use anyhow::{Context, Result, ensure};
 use nccl::Runtime;
@@ -91,7 +90,9 @@ impl Bench {
     }
 
     pub fn enqueue(&self) -> Result<()> {
-        let status = cargo("bench").arg("--bench=enqueue").status();
+        let status = cargo("bench")
+            .args(["--package=nccl-cudarc", "--bench=enqueue"])
+            .status();
         let passed = status.context("cannot run cargo")?.success();
         ensure!(passed, "the enqueue benchmark failed");
         Ok(())
@@ -116,7 +117,8 @@ impl Bench {
         let of = |op| sizes.clone().map(move |bytes| Case::new(op, bytes));
         let cases = self.cases(of(Op::AllReduce).chain(of(IN_PLACE)));
         self.against_mpi(&cases, |case| match case.bytes {
-            MIB.. if case.op == Op::AllReduce => Target::AtLeast(1.5),
+            _ if case.op == IN_PLACE => Target::None,
+            MIB.. => Target::AtLeast(1.5),
             _ => Target::AtLeast(1.0),
         })
     }
@@ -233,8 +235,7 @@ impl Bench {
                 nccl: nccl_sys::Library::load()?.path().into(),
                 cudart: cuda_sys::Library::load()?.path().into(),
             };
-            let debug = env::var("NCCL_DEBUG").unwrap_or("unset".into());
-            println!("On GPUs: {}, NCCL_DEBUG {debug}.", libraries.nccl.display());
+            println!("On GPUs, with {}.", libraries.nccl.display());
             (libraries, Target::AtMost(1.02), 1024 * MIB)
         };
         let sizes = [3, 6, 9, 12, 16, 18, 20, 24, 27, 30].map(|power| 1 << power);

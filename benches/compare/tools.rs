@@ -110,7 +110,9 @@ impl Tools {
 
     /// The command of a Gloo rank.
     pub fn gloo(&self) -> Result<Command> {
-        let cached = env::home_dir().map(|home| home.join(".cache/nccl-rs/torch/bin/python"));
+        let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+        let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
+        let cached = cache.map(|cache| cache.join("nccl-rs/torch/bin/python"));
         let python = (self.python.clone().or(cached.filter(|path| path.exists())))
             .unwrap_or("python3".into());
         let has_torch = "import importlib.util as u, sys; sys.exit(not u.find_spec('torch'))";
@@ -122,7 +124,9 @@ impl Tools {
         );
         let mut command = Command::new(python);
         command.arg(self.folder.path().join("gloo.py"));
-        command.env("GLOO_SOCKET_IFNAME", "lo");
+        command
+            .env("GLOO_SOCKET_IFNAME", "lo")
+            .stdout(Stdio::null());
         Ok(command)
     }
 }
