@@ -95,3 +95,15 @@ fn a_c_rank_and_a_rust_rank_both_get_the_sum() {
         assert_eq!(theirs, expected);
     }
 }
+
+#[test]
+#[ignore = "needs the wheels of `cargo xtask fetch`"]
+fn the_emulators_library_exports_every_function_of_the_newest_nccl() {
+    // SAFETY: it is this project's library, with NCCL's signatures.
+    let library = unsafe { nccl_sys::Library::open(EMULATOR.join("libnccl_emu.so")) }.unwrap();
+    let missing = library
+        .api()
+        .symbols()
+        .find(|(_, address)| address.is_null());
+    assert_eq!(missing, None);
+}

@@ -4,6 +4,7 @@
 
 mod builds;
 mod c_programs;
+mod fidelity;
 mod headers;
 mod loader;
 mod real_cudart;

@@ -7,7 +7,7 @@ use cuda_sys::*;
 use crate::support::{fetched, identifiers, isolated, preprocessed, resolved, text};
 use crate::wheels::{CUDA_12, CUDA_13, Wheels};
 
-fn open(set: Wheels) -> Api {
+pub fn open(set: Wheels) -> Api {
     // SAFETY: it is NVIDIA's library.
     unsafe { Library::open(fetched(set).library()) }
         .unwrap()

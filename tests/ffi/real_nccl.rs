@@ -12,7 +12,7 @@ use crate::wheels::{CUDA_12, CUDA_13, NCCL_2_18, NCCL_2_32, Wheels};
 
 const VERSIONS: [(Wheels, c_int); 2] = [(NCCL_2_18, 21803), (NCCL_2_32, 23207)];
 
-fn open(set: Wheels) -> Api {
+pub fn open(set: Wheels) -> Api {
     // SAFETY: it is NVIDIA's library.
     let library = unsafe { Library::open(fetched(set).library()) }.unwrap();
     assert_eq!(library.path(), set.library());

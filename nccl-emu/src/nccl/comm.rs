@@ -44,6 +44,8 @@ pub(super) struct Comm {
     /// Set by the first window, or by an eager init.
     pub ledger: OnceLock<Ledger>,
     pub suspended: AtomicBool,
+    /// Whether its latest collective had a count of 0.
+    pub after_empty: AtomicBool,
     /// Held by each of the communicators that share resources.
     pub family: OnceLock<Arc<()>>,
     /// The id that it made for the next grow.
@@ -80,6 +82,7 @@ impl Comm {
             windows: Mutex::default(),
             ledger: OnceLock::new(),
             suspended: false.into(),
+            after_empty: false.into(),
             family: OnceLock::new(),
             grow_id: Mutex::default(),
             ban: OnceLock::new(),

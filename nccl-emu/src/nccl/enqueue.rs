@@ -3,13 +3,14 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cuda_sys::{cudaErrorInvalidResourceHandle, cudaStream_t, cudaStreamPerThread};
 use nccl_sys::*;
 
 use super::comm::Comm;
 use super::kernel::Kernel;
-use super::op::{Buffer, CAPTURED, Kind, Op, REGISTERED};
+use super::op::{AFTER_EMPTY, Buffer, CAPTURED, Kind, Op, REGISTERED};
 use super::{Failure, Result, collective, config, group, replay};
 use crate::cuda::{self, Device, Stream, capture};
 use crate::reduce::Type;
@@ -151,6 +152,10 @@ impl Call {
             let mut op = self.to_op(comm)?;
             op.fault = fault;
             op.manner |= if captured { CAPTURED } else { 0 };
+            if !op.kind.is_transfer() {
+                op.manner |= AFTER_EMPTY * u8::from(comm.after_empty.load(Relaxed));
+                comm.after_empty.store(op.count == 0, Relaxed);
+            }
             let op = op.slowed(comm);
             // SAFETY: the caller's promise.
             let event = unsafe { config::launch_event(self.config) }?;

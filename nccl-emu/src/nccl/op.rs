@@ -192,14 +192,20 @@ pub(super) enum Scalar {
 /// Bits of [`Op::manner`].
 pub(super) const CAPTURED: u8 = 1;
 pub(super) const REGISTERED: u8 = 2;
+/// A collective of count 0 launches nothing, so the next one speaks for it.
+pub(super) const AFTER_EMPTY: u8 = 4;
 
 pub(super) fn manner_name(manner: u8) -> &'static str {
-    match (manner & CAPTURED != 0, manner & REGISTERED != 0) {
-        (false, false) => "a plain call",
-        (true, false) => "a captured call",
-        (false, true) => "registered buffers",
-        (true, true) => "a captured call on registered buffers",
-    }
+    [
+        "a plain call",
+        "a captured call",
+        "registered buffers",
+        "a captured call on registered buffers",
+        "a plain call after a collective of count 0",
+        "a captured call after a collective of count 0",
+        "registered buffers after a collective of count 0",
+        "a captured call on registered buffers after a collective of count 0",
+    ][usize::from(manner % 8)]
 }
 
 #[derive(Clone)]

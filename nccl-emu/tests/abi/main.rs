@@ -8,6 +8,7 @@ mod graphs;
 mod groups;
 mod grow;
 mod ids;
+mod manner;
 mod memory;
 mod one_sided;
 mod polling;

@@ -201,3 +201,37 @@ fn machines_share_no_device_and_refuse_bad_sizes() {
         &["device 2"],
     );
 }
+
+#[test]
+fn copies_of_registered_host_memory_do_not_wait_for_their_stream() {
+    let machine = checking(1);
+    select(&machine, 0);
+    let (stream, buffer, mut host) = (new_stream(), Buffer::new(&[5; 4]), [0i32; 4]);
+    let ptr = host.as_mut_ptr().cast::<c_void>();
+    ok!(cuda!(cudaHostRegister(ptr, 16, 0)));
+    let again = cuda!(cudaHostRegister(ptr.wrapping_byte_add(12), 4, 0));
+    assert_eq!(again, cudaErrorHostMemoryAlreadyRegistered);
+    let download = |to, len| {
+        cuda!(cudaMemcpyAsync(
+            to,
+            buffer.ptr,
+            len,
+            cudaMemcpyDefault,
+            stream
+        ))
+    };
+    let gate = Gate::on(stream);
+    ok!(download(ptr, 12));
+    assert_eq!(
+        download(ptr.wrapping_byte_add(4), 16),
+        cudaErrorInvalidValue
+    );
+    drop(gate);
+    ok!(cuda!(cudaHostUnregister(ptr)));
+    assert_eq!(host, [5, 5, 5, 0]);
+    assert_eq!(
+        cuda!(cudaHostUnregister(ptr)),
+        cudaErrorHostMemoryNotRegistered
+    );
+    assert_eq!(machine.stats().pinned_allocations, 0);
+}

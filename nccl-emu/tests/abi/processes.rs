@@ -4,8 +4,11 @@ use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Command, Stdio};
 
 use crate::collectives::exercise;
+use crate::grow::{grow, grow_id};
+use crate::one_sided::{all_gather_by_puts, wait};
 use crate::split::{shrink, split};
 use crate::support::*;
+use crate::windows::Window;
 
 const PART: &str = "EMU_TEST_PART";
 
@@ -85,6 +88,7 @@ fn whole_program(rank: Rank) {
     split(&rank, rank.rank as c_int % 2, 0)
         .unwrap()
         .assert_sums();
+    all_gather_by_puts(&rank);
     ok!(rank.destroy());
 }
 
@@ -160,6 +164,56 @@ fn in_silent_mode_a_killed_peer_goes_unnoticed_and_can_be_shrunk_away() {
         .unwrap()
         .assert_sums();
     ok!(rank.destroy());
+}
+
+#[test]
+fn a_new_process_joins_by_growing_and_its_death_ends_a_wait_for_its_signal() {
+    child_part(|id, _| {
+        let rank = grow(null_mut(), 2, Some(&id), 1).unwrap();
+        let _window = Window::new(&rank, &[0]);
+        ready_and_wait();
+    });
+    let old = &ranks(&checking(1))[0];
+    let id = grow_id(old);
+    let mut peer = Process::start(id, 1, &[]);
+    let rank = grow(old.comm, 2, Some(&id), -1).unwrap();
+    let _window = Window::new(&rank, &[0]);
+    peer.wait_until_ready();
+    ok!(wait(&rank, 1, 1));
+    drop(peer);
+    rank.assert_fails(ncclRemoteError, &["rank 1 is dead"]);
+}
+
+#[test]
+fn nccl_algo_can_fail_an_init_or_rule_out_a_collective() {
+    child_part(|id, case| {
+        let machine = checking(2);
+        if case == 0 {
+            for (code, message) in in_parallel(0..2, |rank| {
+                select(&machine, rank);
+                crate::ids::try_init(id, rank as c_int, 2)
+            }) {
+                assert_eq!(code, ncclInvalidUsage);
+                assert_mentions(&message, &["Trie"]);
+            }
+            return;
+        }
+        in_parallel(&connected(&machine), |r| {
+            let b = r.buffer(&[0]);
+            assert_eq!(
+                nccl!(ncclBcast(b.ptr, 1, ncclInt32, 0, r.comm, r.stream)),
+                ncclInvalidUsage
+            );
+            assert_mentions(
+                &last_error(r.comm),
+                &["Broadcast", "NCCL_ALGO was set to tree"],
+            );
+            r.assert_sums();
+        });
+    });
+    for (case, value) in ["Trie", "tree"].into_iter().enumerate() {
+        Process::start(unique_id(), case, &[("NCCL_ALGO", value)]).assert_succeeds();
+    }
 }
 
 /// The new process exits at once, or else when its standard input closes.

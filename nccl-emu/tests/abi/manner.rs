@@ -1,0 +1,60 @@
+//! What the checker finds where the calls themselves agree.
+
+use crate::graphs::{Graph, begin};
+use crate::support::*;
+
+/// Rank 0 makes its all-reduce in its own way, and rank 1 plainly.
+fn assert_caught(odd: impl Fn(&Rank, &Buffer) + Sync, words: &str) {
+    in_parallel(&connected(&checking(2)), |r| {
+        let b = r.buffer(&[1]);
+        match r.rank {
+            0 => odd(r, &b),
+            _ => ok!(r.all_reduce(&b)),
+        }
+        r.assert_fails(ncclInvalidUsage, &["ranks disagree", words]);
+    });
+}
+
+fn all_reduce_nothing(r: &Rank) {
+    ok!(nccl!(ncclAllReduce(
+        null(),
+        null_mut(),
+        0,
+        ncclInt32,
+        ncclSum,
+        r.comm,
+        r.stream
+    )));
+}
+
+#[test]
+fn only_some_ranks_replay_a_graph() {
+    let replay = |r: &Rank, b: &Buffer| {
+        begin(r.stream);
+        ok!(r.all_reduce(b));
+        ok!(Graph::end(r.stream).launch(r.stream));
+    };
+    assert_caught(replay, "rank 0 has a captured call");
+}
+
+#[test]
+fn only_some_ranks_pass_registered_buffers() {
+    let registered = |r: &Rank, b: &Buffer| {
+        ok!(nccl!(ncclCommRegister(r.comm, b.ptr, 4, &mut null_mut())));
+        ok!(r.all_reduce(b));
+    };
+    assert_caught(registered, "rank 0 has registered buffers");
+}
+
+#[test]
+fn only_some_ranks_had_a_count_of_0() {
+    let skipping = |r: &Rank, b: &Buffer| {
+        all_reduce_nothing(r);
+        ok!(r.all_reduce(b));
+    };
+    assert_caught(skipping, "after a collective of count 0");
+    in_parallel(&connected(&checking(2)), |r| {
+        all_reduce_nothing(r);
+        r.assert_sums();
+    });
+}
