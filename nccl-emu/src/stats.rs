@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Collective, send and receive calls received, whether or not they were accepted.
+    /// Collective, send, receive and one-sided calls received, whether or not they were accepted.
     pub nccl_ops: u64,
     /// Calls of `ncclGroupStart`. A group belongs to the machine of the current device, or else
     /// to that of the first communicator used in it.

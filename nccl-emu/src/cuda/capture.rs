@@ -138,10 +138,19 @@ impl Stream {
 
     /// Runs `task` in stream order: once, or at each launch of the graph that is being captured.
     pub fn submit(&self, task: impl Fn() -> Result + Send + Sync + 'static) -> Result {
+        self.submit_brief(usize::MAX, task)
+    }
+
+    /// As `submit`, for a task that moves `bytes` and never blocks, so that a query may run it.
+    pub fn submit_brief(
+        &self,
+        bytes: usize,
+        task: impl Fn() -> Result + Send + Sync + 'static,
+    ) -> Result {
         match self.seat()? {
-            Some(seat) => seat.add_task(task),
+            Some(seat) => seat.add_task(bytes, task),
             None => {
-                self.ordered().push(task);
+                self.ordered().push_resumable(bytes, async move { task() });
                 Ok(())
             }
         }
@@ -158,11 +167,15 @@ impl Seat {
         })
     }
 
-    pub(super) fn add_task(self, task: impl Fn() -> Result + Send + Sync + 'static) -> Result {
+    pub(super) fn add_task(
+        self,
+        bytes: usize,
+        task: impl Fn() -> Result + Send + Sync + 'static,
+    ) -> Result {
         let task = std::sync::Arc::new(task);
         self.add(move |stream: &_| {
             let task = task.clone();
-            Stream::ordered(stream).push(move || task());
+            Stream::ordered(stream).push_resumable(bytes, async move { task() });
             Ok(())
         })
     }

@@ -8,7 +8,8 @@ use cuda_sys::*;
 
 use super::host::Registered;
 use super::{Allocation, Device, Result, SendPtr, Stream, capture};
-use crate::os::Segment;
+use crate::os::{self, Segment};
+use crate::reduce::{self, Stores};
 
 /// CUDA stages a copy of up to this size from pageable memory. A larger one waits for the stream.
 const STAGED: usize = 64 << 10;
@@ -58,6 +59,16 @@ impl Side {
             _ => access(self.ptr.get()),
         }
     }
+
+    /// As `with`, for an access that writes all `len` bytes.
+    fn overwrite(&self, len: usize, write: impl FnOnce(*mut u8) -> Result) -> Result {
+        self.with(|ptr| {
+            if matches!(self.memory, Memory::Allocated(_)) {
+                os::prepare(ptr, len);
+            }
+            write(ptr)
+        })
+    }
 }
 
 pub(crate) unsafe fn copy_async(
@@ -85,7 +96,7 @@ pub(crate) unsafe fn copy_async(
     if src.is_pageable() && !dst.is_pageable() && len <= STAGED {
         // SAFETY: the C caller promised `len` readable bytes of host memory.
         let staged = unsafe { std::slice::from_raw_parts(src.ptr.get(), len) }.to_vec();
-        return stream.submit(move || {
+        return stream.submit_brief(len, move || {
             dst.with(|dst| {
                 // SAFETY: `dst` is live memory with room for `len` bytes.
                 unsafe { dst.copy_from(staged.as_ptr(), len) };
@@ -94,11 +105,11 @@ pub(crate) unsafe fn copy_async(
         });
     }
     let task = move || {
-        dst.with(|dst| {
+        dst.overwrite(len, |dst| {
             src.with(|src| {
                 // SAFETY: each side is live memory with room for `len` bytes, or the host memory
                 // of a caller who waits below.
-                unsafe { dst.copy_from(src, len) };
+                unsafe { reduce::copy(dst, src, len, Stores::for_output(len)) };
                 Ok(())
             })
         })
@@ -106,7 +117,7 @@ pub(crate) unsafe fn copy_async(
     if pageable {
         stream.ordered().push(task).synchronize()
     } else {
-        stream.submit(task)
+        stream.submit_brief(len, task)
     }
 }
 
@@ -161,8 +172,8 @@ pub(crate) fn fill_async(
         return Ok(());
     }
     let dst = Side::new(dst, len, true)?;
-    stream.submit(move || {
-        dst.with(|dst| {
+    stream.submit_brief(len, move || {
+        dst.overwrite(len, |dst| {
             // SAFETY: `dst` is live memory with room for `len` bytes.
             unsafe { dst.write_bytes(value as u8, len) };
             Ok(())

@@ -264,7 +264,7 @@ pub(crate) fn free_async(ptr: *mut c_void, stream: cudaStream_t) -> Result {
         }
         capture::unsafe_call(&stream.device)?;
         let allocation = Allocation::take(ptr, false)?;
-        stream.ordered().push(move || {
+        stream.ordered().push_resumable(0, async move {
             allocation.finish_free();
             Ok(())
         });

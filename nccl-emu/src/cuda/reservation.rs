@@ -31,7 +31,7 @@ impl Reservation {
         });
         let _ = allocation.reservation.set(Arc::downgrade(&reservation));
         seat.edit(|recording| recording.allocations.push(reservation))?;
-        seat.add_task(move || {
+        seat.add_task(0, move || {
             allocation.set_freed(false);
             Ok(())
         })
@@ -55,7 +55,7 @@ impl Reservation {
             Ok(())
         };
         match stream {
-            Some(stream) => stream.submit(task),
+            Some(stream) => stream.submit_brief(0, task),
             None => task(),
         }
     }

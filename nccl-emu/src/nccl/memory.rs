@@ -3,7 +3,7 @@
 
 use std::ffi::c_void;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use cuda_sys::cudaErrorInvalidValue;
@@ -29,6 +29,8 @@ pub(super) struct Registration {
     pub allocation: Arc<Allocation>,
     handle: usize,
     references: AtomicUsize,
+    /// Those of them that are not a window's.
+    calls: AtomicU64,
 }
 
 impl Registration {
@@ -73,6 +75,7 @@ impl Registrations {
             allocation,
             handle: NEXT.fetch_add(16, SeqCst),
             references: 1.into(),
+            calls: 0.into(),
         });
         list.push(registration.clone());
         registration
@@ -92,11 +95,11 @@ impl Registrations {
         Ok(())
     }
 
-    /// Teardown releases what is left. The windows must be gone.
+    /// Teardown releases what is left.
     pub fn clear(&self, device: &Device) {
         for registration in lock(&self.list).drain(..) {
-            let references = registration.references.load(SeqCst);
-            device.counters.registrations.sub(references as u64);
+            let calls = registration.calls.swap(0, SeqCst);
+            device.counters.registrations.sub(calls);
         }
     }
 }
@@ -129,7 +132,9 @@ pub(crate) unsafe fn register(
             return Ok(());
         }
         let range = ptr.addr()..ptr.addr() + len;
-        let handle = comm.registrations.add(allocation, range).handle;
+        let registration = comm.registrations.add(allocation, range);
+        registration.calls.fetch_add(1, SeqCst);
+        let handle = registration.handle;
         comm.device.counters.registrations.add(1);
         // SAFETY: the C caller's out-pointer.
         unsafe { put(out, "handle", std::ptr::without_provenance_mut(handle)) }
@@ -144,6 +149,8 @@ pub(crate) fn deregister(comm: ncclComm_t, handle: *mut c_void) -> Result {
         let list = lock(&comm.registrations.list);
         let found = list.iter().find(|r| r.handle == handle.addr()).cloned();
         drop(list);
+        let one_less = |calls: u64| calls.checked_sub(1);
+        let found = found.filter(|r| r.calls.fetch_update(SeqCst, SeqCst, one_less).is_ok());
         let found = found.ok_or_else(|| Failure::usage("Deregister: Could not find handle"))?;
         comm.device.counters.registrations.sub(1);
         comm.registrations
