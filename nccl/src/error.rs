@@ -10,6 +10,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// all_gather at src/model.rs:88 on rank 2 of 4: the output holds 31 elements, but 4 ranks of 8 need 32
 /// ```
 #[derive(Clone)]
+#[doc(alias = "ncclGetErrorString", alias = "ncclGetLastError")]
 pub struct Error(Arc<Details>);
 
 #[derive(Clone)]

@@ -3,9 +3,10 @@
 
 use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
+use std::time::Instant;
 
 use super::Core;
-use crate::backoff::poll;
+use crate::backoff::pause_after;
 use crate::sync::{Mutex, MutexGuard, lock};
 use crate::{Error, Result};
 
@@ -59,17 +60,27 @@ impl Kin {
         members.live().filter(mark).collect()
     }
 
+    /// `None` while another thread calls a member.
+    pub fn try_enter(&self) -> Option<KinPass<'_>> {
+        let own = thread::current().id();
+        let mut caller = lock(&self.caller);
+        let (thread, turns) = caller.get_or_insert((own, 0));
+        (*thread == own).then(|| {
+            *turns += 1;
+            KinPass(self)
+        })
+    }
+
     /// Waits until no other thread calls a member, or `check` fails.
     pub fn enter(&self, check: impl Fn() -> Result<()>) -> Result<KinPass<'_>> {
-        let own = thread::current().id();
-        poll(|| {
+        let started = Instant::now();
+        loop {
             check()?;
-            let mut caller = lock(&self.caller);
-            let (thread, turns) = caller.get_or_insert((own, 0));
-            *turns += usize::from(*thread == own);
-            Ok(*thread == own)
-        })?;
-        Ok(KinPass(self))
+            match self.try_enter() {
+                Some(pass) => return Ok(pass),
+                None => thread::sleep(pause_after(started.elapsed())),
+            }
+        }
     }
 
     /// Keeps the members' revokes and aborts apart.

@@ -86,23 +86,33 @@ impl Core {
     }
 
     pub fn turn_even_if_suspended(&self) -> Result<Turn<'_>> {
-        let pass = self.gate.enter().ok_or_else(|| self.why_shut())?;
         let is_open = || match self.gate.is_shut() {
             true => Err(self.why_shut()),
             false => Ok(()),
         };
-        let shared = match &self.kin {
+        // The kin comes first: a thread that has it may go on to any member's gate.
+        let kin = self
+            .kin
+            .as_ref()
+            .map(|kin| kin.enter(is_open))
+            .transpose()?;
+        let pass = self.gate.enter().ok_or_else(|| self.why_shut())?;
+        Ok(self.turn_with(kin, pass))
+    }
+
+    /// [`turn`](Self::turn), if that would neither wait nor fail.
+    pub fn turn_if_free(&self) -> Option<Turn<'_>> {
+        let kin = match &self.kin {
+            Some(kin) => Some(kin.try_enter()?),
             None => None,
-            Some(kin) => Some(Shared {
-                core: self,
-                _pass: kin.enter(is_open)?,
-            }),
         };
-        Ok(Turn {
-            core: self,
-            shared,
-            pass,
-        })
+        Some(self.turn_with(kin, self.gate.try_enter()?)).filter(|turn| !turn.suspended)
+    }
+
+    fn turn_with<'a>(&'a self, kin: Option<KinPass<'a>>, pass: Pass<'a, Error>) -> Turn<'a> {
+        let core = self;
+        let shared = kin.map(|_pass| Shared { core, _pass });
+        Turn { core, shared, pass }
     }
 }
 

@@ -113,7 +113,7 @@ impl Core {
         if self.is_borrowed() {
             return self.gate.is_freed();
         }
-        let Some(_turn) = self.try_turn() else {
+        let Some(_turn) = self.turn_if_free() else {
             return self.gate.is_freed();
         };
         for handle in self.registrations.take(|r| r.range.start == address) {

@@ -157,8 +157,9 @@ impl Libs {
     /// The error for an NCCL function that the library does not export.
     #[cold]
     pub fn lacks(&self, function: &str) -> Error {
+        let (minor, patch) = first_release_with(function);
         self.version
-            .lacks_since(first_release_with(function), function)
+            .lacks_since(Version::new(2, minor, patch), function)
     }
 
     /// The error for a failure that concerns no communicator.

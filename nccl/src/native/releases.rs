@@ -1,12 +1,11 @@
 //! The first release of NCCL that has each function.
 
-use crate::Version;
-
 /// The oldest release that this crate supports. It has every function that is not listed here.
-const OLDEST: Version = Version::new(2, 18, 1);
+const OLDEST: (u32, u32) = (18, 1);
 
-pub(crate) fn first_release_with(function: &str) -> Version {
-    let (minor, patch) = match function {
+/// The minor and patch number.
+pub(crate) fn first_release_with(function: &str) -> (u32, u32) {
+    match function {
         "ncclMemAlloc" | "ncclMemFree" | "ncclCommRegister" | "ncclCommDeregister" => (19, 1),
         "ncclGroupSimulateEnd" => (22, 3),
         "ncclCommInitRankScalable" => (23, 4),
@@ -17,10 +16,9 @@ pub(crate) fn first_release_with(function: &str) -> Version {
         "ncclPutSignal" | "ncclSignal" | "ncclWaitSignal" => (29, 2),
         "ncclCommSuspend" | "ncclCommResume" | "ncclCommMemStats" => (29, 7),
         name if name.starts_with("ncclParam") => (30, 4),
-        "ncclCommInitRankConfig" => return OLDEST,
+        "ncclCommInitRankConfig" => OLDEST,
         name if name.ends_with("Config") => (31, 2),
         "ncclSetEncryption" => (32, 3),
-        _ => return OLDEST,
-    };
-    Version::new(2, minor, patch)
+        _ => OLDEST,
+    }
 }

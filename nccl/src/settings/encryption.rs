@@ -35,7 +35,7 @@ impl Runtime {
     /// whole process. NVLink, shared memory and InfiniBand are not encrypted.
     ///
     /// Call it before the first id or communicator; the same key may be given again later. NVIDIA's
-    /// wheel of 2.32.7 is built without TLS: it takes the key, and then fails to connect.
+    /// wheel of 2.32.7 takes the key, but is built without TLS and so cannot connect with one.
     ///
     /// # Errors
     ///
