@@ -50,7 +50,7 @@ impl Communicator {
 
     /// Like [`from_raw`](Self::from_raw), for a communicator that a framework keeps and goes on using.
     /// `owner` is dropped once this crate no longer touches the handle: when the result is closed or
-    /// dropped, or later if a call is stuck in NCCL.
+    /// dropped, or later if a graph has captured it or a call is stuck in NCCL.
     ///
     /// The handle is never destroyed, aborted or revoked. So a timeout or an [`abort`](Self::abort)
     /// fails the waits here, but the kernels run on until the owner stops them.
@@ -62,7 +62,8 @@ impl Communicator {
     /// # Safety
     ///
     /// As for `from_raw`, except that the owner may use the communicator: never during a call on the
-    /// result, and not to revoke, suspend, shrink or free it until `owner` is dropped.
+    /// result or while that has it suspended, and not to revoke, suspend, shrink or free it until
+    /// `owner` is dropped.
     pub unsafe fn from_raw_borrowed(
         runtime: &Runtime,
         raw: *mut c_void,

@@ -9,6 +9,7 @@ pub(crate) fn first_release_with(function: &str) -> (u32, u32) {
         "ncclMemAlloc" | "ncclMemFree" | "ncclCommRegister" | "ncclCommDeregister" => (19, 1),
         "ncclGroupSimulateEnd" => (22, 3),
         "ncclCommInitRankScalable" => (23, 4),
+        "ncclResetDebugInit" => (24, 3),
         "ncclCommShrink" | "ncclCommWindowRegister" | "ncclCommWindowDeregister" => (27, 3),
         "ncclAlltoAll" | "ncclGather" | "ncclScatter" => (28, 3),
         "ncclCommRevoke" => (28, 7),

@@ -154,10 +154,10 @@ impl<T: Named> FromStr for Choice<T> {
             }
         }
         let choice = match excluded {
-            _ if values.is_empty() => {
+            Some(_) => Self::except(values),
+            None if values.is_empty() => {
                 return Err(Error::invalid(format!("the list names no {}", T::KIND)));
             }
-            Some(_) => Self::except(values),
             None if words(text).any(|word| plain(word) == "all") => Self::except([]),
             None => Self::only(values),
         };

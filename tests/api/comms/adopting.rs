@@ -1,0 +1,110 @@
+use std::ptr;
+use std::sync::Arc;
+
+use nccl::ErrorKind::{Aborted, InvalidArgument};
+use nccl::{Communicator, Config, Runtime};
+use nccl_sys::{Api, ncclComm_t, ncclSuccess};
+use nccl_workspace::{Rig, expect_error};
+
+use super::on_each;
+
+/// Two ranks that C code has made on a rig's devices, and the functions that it calls.
+fn foreign() -> (Rig, Api, [ncclComm_t; 2]) {
+    let mut rig = Rig::new(2);
+    rig.comms.clear();
+    let devices: Vec<_> = rig.machine.ordinals().collect();
+    let mut raw = [ptr::null_mut(); 2];
+    // SAFETY: the emulator implements each symbol as NCCL declares it, and both lists hold two.
+    let api = unsafe {
+        let api = Api::from_fn(|name| rig.machine.symbol(name));
+        assert_eq!(
+            api.ncclCommInitAll.unwrap()(raw.as_mut_ptr(), 2, devices.as_ptr()),
+            ncclSuccess
+        );
+        api
+    };
+    (rig, api, raw)
+}
+
+#[test]
+fn an_adopted_communicator_works_splits_and_is_destroyed() {
+    let (rig, _, raw) = foreign();
+    let config = Config::default();
+    // SAFETY: each is live, and is not used again.
+    let comms = raw
+        .map(|raw| unsafe { Communicator::from_raw(&rig.runtime, raw.cast(), &config) }.unwrap());
+    assert_eq!(
+        (
+            comms[1].rank(),
+            comms[1].size(),
+            comms[1].device().ordinal()
+        ),
+        (1, 2, 1)
+    );
+    rig.assert_works(&comms);
+    rig.assert_works(&on_each(&comms, |comm| {
+        comm.split(Some(0), 0, &config).unwrap().unwrap()
+    }));
+    comms.into_iter().for_each(|comm| comm.close().unwrap());
+    assert_eq!(rig.machine.stats().communicators, 0);
+}
+
+#[test]
+fn a_borrowed_communicator_survives_an_abort_and_releases_its_owner() {
+    let (rig, api, raw) = foreign();
+    let (owner, config) = (Arc::new(()), Config::default());
+    // SAFETY: each is live until the end of the test, and is used through one wrapper at a time.
+    let borrow = |raw: ncclComm_t| unsafe {
+        Communicator::from_raw_borrowed(&rig.runtime, raw.cast(), owner.clone(), &config).unwrap()
+    };
+    let comms = raw.map(borrow);
+    rig.assert_works(&comms);
+    expect_error(comms[0].revoke(), InvalidArgument, &["borrowed"]);
+    expect_error(
+        comms[0].shrink_after_failure(&[1], &config),
+        InvalidArgument,
+        &["borrowed"],
+    );
+    comms[0].abort();
+    expect_error(comms[0].check(), Aborted, &[]);
+    assert_eq!(Arc::strong_count(&owner), 3);
+    drop(comms);
+    assert_eq!(
+        (Arc::strong_count(&owner), rig.machine.stats().communicators),
+        (1, 2)
+    );
+
+    rig.assert_works(&raw.map(borrow));
+    // SAFETY: nothing borrows them any more.
+    assert_eq!(
+        raw.map(|raw| unsafe { api.ncclCommDestroy.unwrap()(raw) }),
+        [ncclSuccess; 2]
+    );
+}
+
+#[test]
+fn a_refused_handle_stays_the_callers() {
+    let (rig, _, raw) = foreign();
+    let (other, config) = (Runtime::emulated(1).unwrap(), Config::default());
+    // SAFETY: each is null or live, and is adopted once.
+    let adopt = |runtime, raw: ncclComm_t, config: &_| unsafe {
+        Communicator::from_raw(runtime, raw.cast(), config)
+    };
+    expect_error(
+        adopt(&rig.runtime, ptr::null_mut(), &config),
+        InvalidArgument,
+        &["null"],
+    );
+    expect_error(
+        adopt(&other, raw[0], &config),
+        InvalidArgument,
+        &["not one of this runtime"],
+    );
+    let late = config.clone().max_ctas(4);
+    expect_error(
+        adopt(&rig.runtime, raw[0], &late),
+        InvalidArgument,
+        &["only when it makes"],
+    );
+    rig.assert_works(&raw.map(|raw| adopt(&rig.runtime, raw, &config).unwrap()));
+}

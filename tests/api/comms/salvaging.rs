@@ -1,0 +1,110 @@
+use nccl::ErrorKind::{Aborted, InvalidArgument, Nccl, Timeout, Unsupported};
+use nccl::emu::{Fault, Pose};
+use nccl::{Communicator, Config, ReduceOp::Sum};
+use nccl_workspace::{Rig, eventually, expect_error};
+
+use super::{brief, on_each, silent};
+
+/// The last of three ranks never issues the op. The first `aborting` ranks give up before the shrink.
+fn lose_the_last_rank(pose: Pose, aborting: usize) {
+    let mut rig = silent(3, pose, &Config::default());
+    let mut buffers = [0, 1].map(|rank| rig.buffer(rank, &[1u32]));
+    for (comm, buffer) in rig.comms.iter().zip(&mut buffers) {
+        comm.all_reduce_in_place(buffer, Sum).enqueue().unwrap();
+    }
+    rig.comms[..aborting].iter().for_each(Communicator::abort);
+    let rest = on_each(&rig.comms[..2], |comm| {
+        comm.shrink_after_failure(&[2], &Config::default()).unwrap()
+    });
+    for (buffer, stream) in buffers.iter().zip(&rig.streams) {
+        expect_error(buffer.to_vec(), Aborted, &["all_reduce"]);
+        stream.recover().unwrap();
+    }
+    rig.assert_works(&rest);
+    rig.comms[2].abort();
+    rig.comms.clear();
+    rig.assert_works(&rest);
+    drop(rest);
+    eventually("all are freed", || rig.machine.stats().communicators == 0);
+}
+
+#[test]
+fn survivors_shrink_whether_or_not_they_have_seen_the_failure() {
+    (0..=2).for_each(|aborting| lose_the_last_rank(Pose::Latest, aborting));
+}
+
+#[test]
+fn without_revoke_only_a_communicator_that_has_not_failed_can_shrink() {
+    lose_the_last_rank(Pose::V2_27, 0);
+    let (rig, config) = (
+        silent(2, Pose::V2_27, &Config::default()),
+        Config::default(),
+    );
+    expect_error(
+        rig.comms[0].shrink_after_failure(&[], &config),
+        Unsupported,
+        &["2.28.7"],
+    );
+    rig.assert_works(&rig.comms);
+    rig.comms[0].abort();
+    expect_error(
+        rig.comms[0].shrink_after_failure(&[1], &config),
+        Unsupported,
+        &["2.28.7"],
+    );
+}
+
+#[test]
+fn a_rank_that_timed_out_shrinks_once() {
+    let rig = silent(2, Pose::Latest, &brief());
+    let (first, config) = (&rig.comms[0], Config::default());
+    expect_error(first.barrier(&rig.streams[0]).wait(), Timeout, &[]);
+    let alone = first.shrink_after_failure(&[1], &config).unwrap();
+    rig.streams[0].recover().unwrap();
+    rig.assert_works(&[alone]);
+    expect_error(
+        first.shrink_after_failure(&[1], &config),
+        Aborted,
+        &["shrunk already"],
+    );
+}
+
+#[test]
+fn a_bad_list_is_refused_and_leaves_the_communicator_usable() {
+    let rig = Rig::new(3);
+    for (exclude, phrase) in [
+        (&[0][..], "must not call"),
+        (&[3], "no rank 3"),
+        (&[1, 1], "twice"),
+    ] {
+        let shrunk = rig.comms[0].shrink_after_failure(exclude, &Config::default());
+        expect_error(shrunk, InvalidArgument, &[phrase]);
+    }
+    rig.assert_works(&rig.comms);
+}
+
+#[test]
+fn a_shrink_that_a_survivor_misses_times_out() {
+    let rig = silent(3, Pose::Latest, &brief());
+    let shrunk = rig.comms[0].shrink_after_failure(&[2], &brief());
+    expect_error(shrunk, Timeout, &["shrink_after_failure on rank 0"]);
+}
+
+#[test]
+fn after_an_error_of_nccls_own_the_advice_is_to_start_over() {
+    let rig = silent(2, Pose::Latest, &Config::default());
+    rig.machine.inject(0, Fault::FailOp { nth: 0 }).unwrap();
+    expect_error(rig.comms[0].barrier(&rig.streams[0]).wait(), Nccl, &[]);
+    let shrunk = rig.comms[0].shrink_after_failure(&[1], &Config::default());
+    expect_error(shrunk, Nccl, &["init a new communicator"]);
+}
+
+#[test]
+fn a_revoke_ends_a_stuck_op_and_keeps_the_handle() {
+    let rig = silent(2, Pose::Latest, &Config::default());
+    let event = rig.comms[0].barrier(&rig.streams[0]).start().unwrap();
+    rig.comms[0].revoke().unwrap();
+    expect_error(event.is_done(), Aborted, &["barrier", "revoked"]);
+    assert_eq!(rig.machine.stats().communicators, 2);
+    rig.comms[0].revoke().unwrap();
+}

@@ -1,0 +1,114 @@
+use std::thread;
+
+use nccl::ErrorKind::{Aborted, InvalidArgument};
+use nccl::emu::{Machine, Pose};
+use nccl::{Communicator, Config, ReduceOp::Sum, group};
+use nccl_workspace::{Job, Rig, eventually, expect_error};
+
+use super::{on_each, silent};
+
+fn family(pose: Pose, share: bool) -> (Rig, Vec<Communicator>) {
+    let rig = silent(2, pose, &Config::default().split_share(share));
+    let children = on_each(&rig.comms, |comm| {
+        comm.split(Some(0), 0, &Config::default()).unwrap().unwrap()
+    });
+    (rig, children)
+}
+
+/// NCCL ends the parent's kernel as if it had finished, and goes on reporting success.
+#[test]
+fn aborting_a_child_that_shares_resources_fails_the_parents_op() {
+    for pose in [Pose::V2_18, Pose::Latest] {
+        let (rig, children) = family(pose, true);
+        let mut buffer = rig.buffer(0, &[1u32]);
+        rig.comms[0]
+            .all_reduce_in_place(&mut buffer, Sum)
+            .enqueue()
+            .unwrap();
+        children[0].abort();
+        expect_error(buffer.to_vec(), Aborted, &["shares its resources"]);
+        rig.streams[0].recover().unwrap();
+    }
+    let (rig, children) = family(Pose::Latest, false);
+    children.iter().for_each(Communicator::abort);
+    rig.assert_works(&rig.comms);
+}
+
+#[test]
+fn sharing_that_the_environment_turns_on_is_noticed() {
+    let job = Job::new(1).emulator(Machine::new);
+    job.env("NCCL_COMM_SPLIT_SHARE_RESOURCES", "1").run(|rank| {
+        let parent = rank.connect(&Config::default())?;
+        parent
+            .split(Some(0), 0, &Config::default())?
+            .unwrap()
+            .abort();
+        expect_error(parent.check(), Aborted, &["shares its resources"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn one_group_may_hold_a_parent_and_its_child() {
+    let (rig, children) = family(Pose::Latest, true);
+    let ranks = rig.comms.iter().chain(&children);
+    group(ranks.map(|comm| comm.barrier(&rig.streams[comm.rank()]))).unwrap();
+    rig.assert_works(&children);
+}
+
+/// The child's first op waits on the host for its other rank.
+#[test]
+fn a_call_on_the_parent_waits_for_one_on_the_child() {
+    let (rig, children) = family(Pose::Latest, true);
+    let mut buffer = rig.buffer(0, &[1u32]);
+    // Elsewhere this would open the shortcut, which takes no turns with the child.
+    rig.assert_works(&rig.comms);
+    let issued = |comm: &Communicator| comm.flight_record().ops().len();
+    let before = issued(&rig.comms[0]);
+    thread::scope(|scope| {
+        let child = scope.spawn(|| children[0].barrier(&rig.streams[0]).enqueue());
+        eventually("the child is inside NCCL", || issued(&children[0]) == 1);
+        let parent = scope.spawn(|| rig.comms[0].all_reduce_in_place(&mut buffer, Sum).enqueue());
+        // Only a lack of waiting could fail the test here, so a short look is enough.
+        thread::sleep(std::time::Duration::from_millis(50));
+        assert_eq!(issued(&rig.comms[0]), before);
+        children[1].barrier(&rig.streams[1]).enqueue().unwrap();
+        [child, parent]
+            .into_iter()
+            .for_each(|call| call.join().unwrap().unwrap());
+    });
+    let mut other = rig.buffer(1, &[2u32]);
+    rig.comms[1]
+        .all_reduce_in_place(&mut other, Sum)
+        .enqueue()
+        .unwrap();
+    assert_eq!(buffer.to_vec().unwrap(), [3]);
+}
+
+#[test]
+fn suspending_and_salvaging_wait_until_the_children_are_closed() {
+    let (rig, children) = family(Pose::Latest, true);
+    let shrunk = rig.comms[0].shrink_after_failure(&[1], &Config::default());
+    for refused in [rig.comms[0].suspend(), shrunk.map(drop)] {
+        expect_error(refused, InvalidArgument, &["shares its resources"]);
+    }
+    children
+        .into_iter()
+        .for_each(|child| child.close().unwrap());
+    on_each(&rig.comms, |comm| {
+        comm.suspend().and_then(|()| comm.resume()).unwrap()
+    });
+    rig.assert_works(&rig.comms);
+}
+
+#[test]
+fn a_communicator_may_be_non_blocking_by_its_config() {
+    let rig = Rig::on(Machine::new(2).unwrap(), &Config::default().blocking(false));
+    rig.assert_works(&rig.comms);
+    let children = on_each(&rig.comms, |comm| {
+        comm.split(Some(0), 0, &Config::default()).unwrap().unwrap()
+    });
+    rig.assert_works(&children);
+    let mixed = [&rig.comms[0], &children[0]].map(|comm| comm.barrier(&rig.streams[0]));
+    expect_error(group(mixed), InvalidArgument, &["blocking"]);
+}
