@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
+use super::settings::NcclFlags;
+
 const MAX_RANKS_PER_NODE: usize = 1024;
 const MAX_NODES: usize = 4096;
 const MAX_SECONDS: f64 = 30.0 * 86400.0;
@@ -67,6 +69,9 @@ pub struct Args {
     #[arg(long, alias = "no_tags")]
     pub no_tags: bool,
 
+    #[command(flatten)]
+    pub nccl: NcclFlags,
+
     /// Accepted for torchrun's sake: one node is the default
     #[arg(long, hide = true)]
     standalone: bool,
@@ -98,6 +103,7 @@ impl Args {
             node_rank < nnodes,
             "--node-rank is {node_rank}, but --nnodes is {nnodes}: nodes count from 0"
         );
+        self.nccl.settings()?.variables()?;
         if nnodes > 1 {
             ensure!(
                 !self.standalone,

@@ -22,6 +22,7 @@ mod output;
 mod program;
 #[cfg(unix)]
 mod ranks;
+mod settings;
 
 pub use args::Args;
 

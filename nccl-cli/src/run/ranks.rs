@@ -80,12 +80,15 @@ impl Ranks {
     /// Must run on the main thread, as a rank is killed when the thread that started it ends.
     pub fn start(&mut self, args: &Args, round: &Round, files: FileLimit) -> io::Result<()> {
         program::check(&args.command[0])?;
+        let settings = args.nccl.settings().map_err(io::Error::other)?;
         let (watch, presence) = io::pipe()?;
         let watch = Arc::new(watch);
         self.presence = Some(presence);
         for local_rank in 0..round.local_size {
             let rank = round.first_rank + local_rank;
-            let mut child = command(args, round, local_rank, files).spawn()?;
+            let mut command = command(args, round, local_rank, files);
+            settings.apply_to(&mut command).map_err(io::Error::other)?;
+            let mut child = command.spawn()?;
             self.alive.push(Rank {
                 rank,
                 pid: Pid::from_raw(child.id() as i32),

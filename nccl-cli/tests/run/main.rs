@@ -4,6 +4,7 @@
 
 mod failures;
 mod nodes;
+mod settings;
 mod signals;
 mod starting;
 mod support;
