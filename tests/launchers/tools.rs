@@ -31,7 +31,10 @@ fn they_run_under_hydra() {
 #[test]
 #[ignore = "needs root and the launchers of .ci/install-launchers"]
 fn they_run_under_torchrun() {
-    both_work("", "torchrun --standalone --nproc-per-node 2 --no-python --");
+    both_work(
+        "",
+        "torchrun --standalone --nproc-per-node 2 --no-python --",
+    );
 }
 
 #[test]

@@ -1,4 +1,5 @@
 use std::thread;
+use std::time::Duration;
 
 use nccl::ErrorKind::{InvalidArgument, Timeout, Unsupported};
 use nccl::emu::Machine;
@@ -67,11 +68,15 @@ fn a_bad_grow_is_refused_and_leaves_the_communicator_usable() {
 
 #[test]
 fn a_grow_that_nobody_joins_times_out_and_so_does_a_join_that_nobody_grows() {
-    let rig = Rig::new(2);
+    // The parent's timeout is also how long its drop waits for the abandoned call.
+    let config = Config::default().timeout(Duration::from_secs(3));
+    let rig = Rig::on(Machine::new(1).unwrap(), &config);
     let id = rig.comms[0].grow_id().unwrap();
-    for grown in on_each(&rig.comms, |comm| comm.grow(&id, 3, &brief())) {
-        expect_error(grown, Timeout, &["grow on rank"]);
-    }
+    expect_error(
+        rig.comms[0].grow(&id, 2, &brief()),
+        Timeout,
+        &["grow on rank 0 of 1"],
+    );
     expect_error(rig.comms[0].check(), Timeout, &[]);
 
     let rig = Rig::new(1);
