@@ -47,14 +47,18 @@ fn a_drop_neither_waits_for_the_stream_nor_frees_or_deregisters_under_it() {
     witness.view_mut().copy_from(&buffers[0]).unwrap();
     drop(buffers);
 
-    // A later free on the same device has come and gone, so those have been looked at.
+    // Once a later drop on the same device has been dealt with, those have been looked at.
     let idle = Stream::new(witness.stream().device()).unwrap();
-    drop(DeviceBuffer::<u8>::registrable(&idle, 1).unwrap());
-    eventually("the later one is freed", || {
-        rig.machine.stats().allocations <= 3
+    let before = rig.machine.stats().registrations;
+    let mut later = DeviceBuffer::<u8>::registrable(&idle, 1).unwrap();
+    rig.comms[0].register(&mut later).unwrap();
+    drop(later);
+    eventually("the later one is deregistered", || {
+        rig.machine.stats().registrations <= before
     });
     let stats = rig.machine.stats();
-    assert_eq!((stats.allocations, stats.windows), (3, 2));
+    assert_eq!((stats.registrations, stats.windows), (before, 2));
+    assert!(stats.allocations >= 3);
 
     drop(holds);
     assert_eq!(witness.to_vec().unwrap(), [3; 1024]);
