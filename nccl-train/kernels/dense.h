@@ -180,10 +180,11 @@ KERNEL(decode) {
 }
 
 struct commit_args {
+  /* May be null. */
   const double *skip;
   u32 *current;
 };
 
 KERNEL(commit) {
-  if (BLOCK == 0 && THREAD == 0 && !is_skipped(a->skip)) *a->current ^= 1;
+  if (BLOCK == 0 && THREAD == 0 && !(a->skip && *a->skip != 0)) *a->current ^= 1;
 }

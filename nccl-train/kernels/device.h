@@ -14,6 +14,7 @@
 #define BARRIER() __syncthreads()
 #define ATOMIC_ADD(cell, amount) atomicAdd(cell, amount)
 
+/* A test that runs this file on the CPU has its own forms of these. */
 #ifdef __CUDACC_RTC__
 /* Unrolled, an array of lanes stays in registers. */
 #define EACH(j) _Pragma("unroll") for (int j = 0; j < LANES; j++)
@@ -35,6 +36,13 @@ FUNCTION void widen_halves(float *to, const u16 *from) {
 
 FUNCTION void narrow_halves(u16 *to, const float *from) {
   EACH(j) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to[j]) : "f"(from[j]));
+}
+
+/* In the larger kernels NVRTC splits a plain wide store into narrow ones. */
+FUNCTION void store_16_bytes(void *to, const u32 *words) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
 }
 #endif
 
@@ -58,14 +66,25 @@ WIDE(i8) WIDE(u16) WIDE(u32) WIDE(float) WIDE(double)
     }                                                    \
   } while (0)
 
+/* Writes all lanes, which are elements of `size` bytes. */
+FUNCTION void store_words(void *to, const u32 *words, u32 size) {
+  EACH(j) {
+    if (size == 1 && j < LANES / 4) ((u32 *)to)[j] = words[j];
+    if (size > 1 && j < LANES * size / 16) store_16_bytes((u32 *)to + 4 * j, words + 4 * j);
+  }
+}
+
 /* Writes the first `n` lanes as elements of type T. */
 #define STORE(T, address, lanes, n)                      \
   do {                                                   \
     T *to_ = (address);                                  \
     if (IS_WIDE(T, to_, n)) {                            \
-      wide_##T whole_;                                   \
+      union {                                            \
+        T at[LANES];                                     \
+        u32 words[LANES * sizeof(T) / 4];                \
+      } whole_;                                          \
       EACH(j) whole_.at[j] = (T)(lanes)[j];              \
-      *(wide_##T *)to_ = whole_;                         \
+      store_words(to_, whole_.words, sizeof(T));         \
     } else {                                             \
       EACH(j) if (j < (n)) to_[j] = (T)(lanes)[j];       \
     }                                                    \

@@ -1,6 +1,9 @@
 /* What device.h supplies, for one thread that is the whole grid. */
 
 #include <math.h>
+#include <string.h>
+
+#define ON_HOST
 
 #define THREADS 1
 #define LANES 256

@@ -55,7 +55,7 @@ FUNCTION void NAMED(copy)(const struct copy *c, u64 i, REAL scale, int accumulat
 
 /* The operations, and their order, are those of torch.optim.AdamW. */
 FUNCTION void NAMED(update)(const struct update *u, u64 i, const struct rates *rates,
-                            struct correction correction, REAL factor) {
+                            struct correction correction) {
   const int n = lanes_below(u->extent.len, i);
   const REAL decay = (REAL)(1 - rates->lr * u->weight_decay), eps = (REAL)rates->eps;
   const REAL rest1 = (REAL)(1 - rates->beta1), rest2 = (REAL)(1 - rates->beta2);
@@ -68,9 +68,8 @@ FUNCTION void NAMED(update)(const struct update *u, u64 i, const struct rates *r
   NAMED(load)(g, u->extent.from_type, u->gradient, i, n);
   NAMED(load)(p, u->extent.to_type, u->parameter, i, n);
   EACH(j) {
-    const REAL gradient = g[j] * factor;
-    m[j] += rest1 * (gradient - m[j]);
-    v[j] = v[j] * beta2 + rest2 * gradient * gradient;
+    m[j] += rest1 * (g[j] - m[j]);
+    v[j] = v[j] * beta2 + rest2 * g[j] * g[j];
     p[j] = p[j] * decay - step_size * m[j] / (SQRT(v[j]) / root + eps);
   }
   NAMED(store)(moments, u->average, i, m, n);

@@ -160,7 +160,7 @@ KERNEL(settle) {
     LOAD(float, values, a->selected + i, n);
     LOAD(u32, indices, a->indices + i, n);
     write_code(&a->to, i, values, n);
-    EACH(j) if (j < n) sums[indices[j]] = values[j];
+    EACH(j) if (j < n && indices[j] < a->from.len) sums[indices[j]] = values[j];
   }
 }
 

@@ -12,11 +12,31 @@ struct transfer_args {
   struct copy list[COPIES];
 };
 
+#ifdef ON_HOST
+/* Copies a list that has no casts. Most of the host's many lanes would idle on a short tensor. */
+FUNCTION int copy_bytes(const struct copy *list, u64 count) {
+  for (u64 t = 0; t < count; t++)
+    if (list[t].extent.from_type != list[t].extent.to_type) return 0;
+  for (const struct copy *c = list; c < list + count; c++) {
+    const u32 type = c->extent.to_type;
+    const size_t bytes = (size_t)c->extent.len * (type == F64 ? 8 : type == F32 ? 4 : 2);
+    if (c->from)
+      memcpy(c->to, c->from, bytes);
+    else
+      memset(c->to, 0, bytes);
+  }
+  return 1;
+}
+#endif
+
 KERNEL(transfer) {
   double scale = a->scale;
   if (a->factor) scale *= *a->factor;
   if (a->active && *a->active) scale *= (double)a->ranks / *a->active;
   if (a->mode == IN_PLACE && scale == 1) return;
+#ifdef ON_HOST
+  if (a->mode == ASSIGN && scale == 1 && copy_bytes(a->list, a->count)) return;
+#endif
   FOR_TILES(tile, t, a->list, a->count) {
     FOR_TILE_GROUPS(i, tile, t, a->list) {
       const struct copy *c = &a->list[t];
@@ -67,32 +87,24 @@ KERNEL(total) {
 }
 
 struct verdict {
-  double norm, clip, skip;
+  double clip, skip;
 };
 
 struct decide_args {
   const double *squares;
-  u64 count;
-  /* Null, or the number of ranks that had a batch. */
+  /* The number of ranks that had a batch. */
   const u32 *active;
   double max_norm;
-  u64 skip_non_finite;
   struct verdict *verdict;
 };
 
 KERNEL(decide) {
   if (BLOCK != 0 || THREAD != 0) return;
-  double sum = 0;
-  for (u64 i = 0; i < a->count; i++) sum += a->squares[i];
-  const int finite = sum - sum == 0;
-  const int skip = (a->skip_non_finite && !finite) || (a->active && *a->active == 0);
-  const double norm = sqrt(sum), clip = a->max_norm / (norm + 1e-6);
-  a->verdict->norm = norm;
-  a->verdict->clip = !skip && finite && clip < 1 ? clip : 1;
+  const double squares = *a->squares, clip = a->max_norm / (sqrt(squares) + 1e-6);
+  const int finite = squares - squares == 0, skip = !finite || *a->active == 0;
+  a->verdict->clip = !skip && clip < 1 ? clip : 1;
   a->verdict->skip = skip;
 }
-
-FUNCTION int is_skipped(const double *skip) { return skip && *skip != 0; }
 
 /* Unlike pow, this gives the same bits on every target. */
 FUNCTION double power(double base, u64 exponent) {
@@ -104,7 +116,6 @@ FUNCTION double power(double base, u64 exponent) {
 
 struct advance_args {
   struct rates rates;
-  /* Each may be null. */
   const double *skip;
   const u32 *present;
   u64 *steps;
@@ -115,7 +126,7 @@ struct advance_args {
 KERNEL(advance) {
   FOR_ITEMS(slot, a->slots) {
     struct correction correction = {0, 0};
-    if (!is_skipped(a->skip) && (!a->present || a->present[slot])) {
+    if (*a->skip == 0 && a->present[slot]) {
       const u64 step = ++a->steps[slot];
       correction.step_size = a->rates.lr / (1 - power(a->rates.beta1, step));
       correction.root = sqrt(1 - power(a->rates.beta2, step));
@@ -126,22 +137,18 @@ KERNEL(advance) {
 
 struct adamw_args {
   struct rates rates;
-  /* Null, or what multiplies every gradient. */
-  const double *factor;
   const struct correction *corrections;
   u64 count;
   struct update list[UPDATES];
 };
 
 /* The two precisions are kernels of their own, so that f32 does not pay for f64's registers. */
-#define ADAMW(REAL)                                                      \
-  const REAL factor = a->factor ? (REAL)*a->factor : 1;                  \
-  FOR_TILES(tile, t, a->list, a->count) {                                \
-    FOR_TILE_GROUPS(i, tile, t, a->list) {                               \
-      const struct correction correction = a->corrections[a->list[t].slot]; \
-      if (correction.root != 0)                                          \
-        update_##REAL(&a->list[t], i, &a->rates, correction, factor);    \
-    }                                                                    \
+#define ADAMW(REAL)                                                                   \
+  FOR_TILES(tile, t, a->list, a->count) {                                             \
+    FOR_TILE_GROUPS(i, tile, t, a->list) {                                            \
+      const struct correction correction = a->corrections[a->list[t].slot];           \
+      if (correction.root != 0) update_##REAL(&a->list[t], i, &a->rates, correction); \
+    }                                                                                 \
   }
 
 KERNEL(adamw) { ADAMW(float) }

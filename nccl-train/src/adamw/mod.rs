@@ -143,8 +143,7 @@ impl AdamW {
                     })
                 });
             let (skip, present) = (sync.judge.verdict.skip(), sync.tally.present());
-            self.steps
-                .step(&settings, Some(skip), None, Some(present), tensors)
+            self.steps.step(&settings, skip, present, tensors)
         })?;
         refusal.map_or(Ok(()), Err)
     }

@@ -5,8 +5,9 @@ use nccl::{DataType, Error, ErrorKind, Result};
 
 use super::setting::{MILLION, Scheme};
 use super::{Compression, Density};
+use crate::invalid;
+use crate::kernels::Target;
 use crate::kernels::args::{EncodeArgs, Residual, Tensor};
-use crate::kernels::{Target, invalid};
 
 const _: () = assert!(cfg!(target_endian = "little"), "so is the format");
 

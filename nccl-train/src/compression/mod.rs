@@ -6,6 +6,8 @@ mod feedback;
 mod reducer;
 mod setting;
 mod sparse;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use reducer::Reducer;
 pub use setting::{Compression, Density};

@@ -7,9 +7,10 @@ use super::dense::{Chunks, Dense};
 use super::feedback::Feedback;
 use super::setting::Scheme;
 use super::sparse::{Messages, Sparse};
+use crate::invalid;
 use crate::kernels::args::{Residual, Tensor};
 use crate::kernels::codes::Format;
-use crate::kernels::{Kernels, invalid, type_code};
+use crate::kernels::{Kernels, type_code};
 
 #[derive(Clone, Copy, Debug)]
 enum Plan {

@@ -3,8 +3,8 @@ use std::str::FromStr;
 
 use nccl::{DataType, Error, Result};
 
+use crate::invalid;
 use crate::kernels::codes::{Format, Selection};
-use crate::kernels::invalid;
 
 /// How gradients are encoded between ranks. What an encoding loses is kept in a residual and
 /// added to the next step's gradient, and every rank ends with the same bits.

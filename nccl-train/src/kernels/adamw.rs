@@ -5,7 +5,8 @@ use nccl::{Result, Stream};
 
 use super::args::{ADAMW, ADAMW_F64, ADVANCE, AdamWHead, AdvanceArgs, THREADS, Update};
 use super::list::Batch;
-use super::{Kernels, address, invalid, optional, type_code};
+use super::{Kernels, address, sized, type_code};
+use crate::invalid;
 
 pub(crate) type AdamWSettings = super::args::Rates;
 
@@ -47,26 +48,24 @@ impl AdamWSteps {
     }
 
     /// Unless `skip` is set, counts a step for each slot whose `present` is not zero, and updates
-    /// those slots' tensors with their gradients times `factor`.
+    /// those slots' tensors.
     pub fn step<'t>(
         &mut self,
         config: &AdamWSettings,
-        skip: Option<DeviceSlice<'_, f64>>,
-        factor: Option<DeviceSlice<'_, f64>>,
-        present: Option<DeviceSlice<'_, u32>>,
+        skip: DeviceSlice<'_, f64>,
+        present: DeviceSlice<'_, u32>,
         tensors: impl IntoIterator<Item = AdamWTensor<'t>>,
     ) -> Result<()> {
         let (stream, slots) = (self.counts.stream(), self.counts.len());
         let target = self.kernels.on(stream);
         let head = AdamWHead {
             rates: *config,
-            factor: optional(stream, factor, 1)?,
             corrections: address(stream, self.corrections.view())?,
         };
         let advance = AdvanceArgs {
             rates: *config,
-            skip: optional(stream, skip, 1)?,
-            present: optional(stream, present, slots)?,
+            skip: sized(stream, skip, 1)?,
+            present: sized(stream, present, slots)?,
             steps: address(stream, self.counts.view())?,
             corrections: head.corrections,
             slots: slots as u64,
@@ -94,10 +93,10 @@ impl AdamWSteps {
                 )));
             }
             let update = Update {
-                gradient: optional(stream, Some(tensor.grad), len)?,
+                gradient: sized(stream, tensor.grad, len)?,
                 parameter: address(stream, tensor.param.view())?,
-                average: optional(stream, Some(tensor.exp_avg.view()), len)?,
-                square_average: optional(stream, Some(tensor.exp_avg_sq.view()), len)?,
+                average: sized(stream, tensor.exp_avg.view(), len)?,
+                square_average: sized(stream, tensor.exp_avg_sq.view(), len)?,
                 slot: tensor.slot as u64,
                 weight_decay: tensor.weight_decay,
             };

@@ -35,11 +35,9 @@ c_structs! {
 
     TransferHead { scale: f64, factor: u64, active: u64, ranks: u32, mode: u32 }
     SquaresHead { partial: u64 }
-    AdamWHead { rates: Rates, factor: u64, corrections: u64 }
+    AdamWHead { rates: Rates, corrections: u64 }
     TotalArgs { partial: u64, count: u64, total: u64 }
-    DecideArgs {
-        squares: u64, count: u64, active: u64, max_norm: f64, skip_non_finite: u64, verdict: u64,
-    }
+    DecideArgs { squares: u64, active: u64, max_norm: f64, verdict: u64 }
     AdvanceArgs { rates: Rates, skip: u64, present: u64, steps: u64, corrections: u64, slots: u64 }
     EncodeArgs { from: Tensor, residual: Residual, to: Code, padded: u64 }
     CombineArgs {

@@ -4,7 +4,7 @@
 use nccl::{DeviceSlice, DynSlice, Result, Stream};
 
 use super::args::*;
-use super::{Target, address, blocks_for, optional, type_code};
+use super::{Target, address, blocks_for, sized, type_code};
 
 /// How values are stored. The numbers are the kernels'.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -161,8 +161,8 @@ impl super::Kernels {
     ) -> Result<()> {
         let stream = current.stream();
         let args = CommitArgs {
-            skip: optional(stream, skip, 1)?,
-            current: optional(stream, Some(current.view()), 1)?,
+            skip: skip.map_or(Ok(0), |skip| sized(stream, skip, 1))?,
+            current: sized(stream, current.view(), 1)?,
         };
         // SAFETY: both are one element on the stream, and `current` is exclusive.
         unsafe { self.on(stream).run(&COMMIT, 1, &args) }

@@ -3,7 +3,8 @@
 use nccl::Result;
 
 use super::args::{Entry, Extent, Id, List};
-use super::{Target, blocks_for, invalid};
+use super::{Target, blocks_for};
+use crate::invalid;
 
 /// So that a list's count of tiles fits in 32 bits.
 const MOST_ELEMENTS: usize = 1 << 35;

@@ -6,18 +6,22 @@ pub(crate) mod args;
 pub(crate) mod codes;
 mod list;
 mod norm;
+#[cfg(test)]
+pub(crate) mod tests;
 mod transfer;
 
-use std::fmt::{self, Display};
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use adamw::{AdamWSettings, AdamWSteps, AdamWTensor};
 use args::{COMPILED, Compiled, HostFunction, Id, PTX, THREADS, TILE};
-use nccl::{AnyElement, DataType, Device, DeviceSlice, Error, ErrorKind, Grid, Kernel};
+use nccl::{AnyElement, DataType, Device, DeviceSlice, Grid, Kernel};
 use nccl::{LoadedKernel, Result, Stream};
-pub(crate) use norm::{Norm, Outcome, Verdict};
+pub(crate) use norm::{Norm, Verdict};
 pub(crate) use transfer::{Factor, Transfer};
+
+use crate::invalid;
 
 /// A GPU uses wide accesses on a tensor that starts at a multiple of this many elements.
 pub(crate) const ALIGN: usize = 8;
@@ -91,10 +95,6 @@ fn blocks_for(len: u64) -> usize {
     len.div_ceil(TILE as u64) as usize
 }
 
-pub(crate) fn invalid(message: impl Display) -> Error {
-    Error::new(ErrorKind::InvalidArgument, message)
-}
-
 /// The kernels' number for a type.
 pub(crate) fn type_code(data_type: DataType) -> Result<u16> {
     match data_type {
@@ -124,16 +124,10 @@ pub(crate) fn address<T: AnyElement>(stream: &Stream, view: DeviceSlice<'_, T>) 
     Ok(address as u64)
 }
 
-/// The address of a view of `len` elements, or null for none.
-fn optional<T: AnyElement>(
-    stream: &Stream,
-    view: Option<DeviceSlice<'_, T>>,
-    len: usize,
-) -> Result<u64> {
-    view.map_or(Ok(0), |view| {
-        expect_len(view.len(), len)?;
-        address(stream, view)
-    })
+/// As [`address`], for a view that must have `len` elements.
+fn sized<T: AnyElement>(stream: &Stream, view: DeviceSlice<'_, T>, len: usize) -> Result<u64> {
+    expect_len(view.len(), len)?;
+    address(stream, view)
 }
 
 fn expect_len(len: usize, needed: usize) -> Result<()> {

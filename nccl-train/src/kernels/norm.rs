@@ -4,7 +4,7 @@ use nccl::{DeviceBuffer, DeviceSlice, DeviceSliceMut, DynSlice, Result, Stream};
 
 use super::args::{DECIDE, DecideArgs, PARTS, Pair, SQUARES, SquaresHead, TOTAL, TotalArgs};
 use super::list::Batch;
-use super::{Kernels, address, optional, type_code};
+use super::{Kernels, address, sized, type_code};
 
 /// Sums squares in f64, in an order that depends only on the tensors' lengths.
 #[derive(Debug)]
@@ -36,7 +36,7 @@ impl Norm {
         let args = TotalArgs {
             partial,
             count: PARTS as u64,
-            total: optional(stream, Some(total.view()), 1)?,
+            total: sized(stream, total.view(), 1)?,
         };
         let mut batch = Batch::new(target, SQUARES, SquaresHead { partial }).most_blocks(PARTS);
         for tensor in tensors {
@@ -50,71 +50,46 @@ impl Norm {
     }
 }
 
-/// A step's norm, clip coefficient and skip flag, on the device.
+/// A step's clip coefficient and skip flag, on the device.
 #[derive(Debug)]
 pub(crate) struct Verdict {
     kernels: Kernels,
     cells: DeviceBuffer<f64>,
 }
 
-/// A [`Verdict`], on the host.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Outcome {
-    pub norm: f64,
-    pub clip: f64,
-    pub skip: bool,
-}
-
 impl Verdict {
     pub fn new(kernels: &Kernels, stream: &Stream) -> Result<Self> {
         Ok(Self {
             kernels: kernels.clone(),
-            cells: DeviceBuffer::from_slice(stream, &[0.0, 1.0, 0.0])?,
+            cells: DeviceBuffer::from_slice(stream, &[1.0, 0.0])?,
         })
     }
 
-    /// The norm is the root of the sum of `squares`. A step is also skipped if `active` is zero.
+    /// A step is skipped if the sum of its `squares` is not finite, or no rank is `active`.
     pub fn decide(
         &mut self,
         squares: DeviceSlice<'_, f64>,
         max_norm: Option<f64>,
-        skip_non_finite: bool,
-        active: Option<DeviceSlice<'_, u32>>,
+        active: DeviceSlice<'_, u32>,
     ) -> Result<()> {
         let stream = self.cells.stream();
         let args = DecideArgs {
-            squares: address(stream, squares)?,
-            count: squares.len() as u64,
-            active: optional(stream, active, 1)?,
+            squares: sized(stream, squares, 1)?,
+            active: sized(stream, active, 1)?,
             max_norm: max_norm.unwrap_or(f64::INFINITY),
-            skip_non_finite: skip_non_finite.into(),
             verdict: address(stream, self.cells.view())?,
         };
-        // SAFETY: all is on the stream, and the three cells are exclusive.
+        // SAFETY: all is on the stream, and the two cells are exclusive.
         unsafe { self.kernels.on(stream).run(&DECIDE, 1, &args) }
     }
 
-    pub fn norm(&self) -> DeviceSlice<'_, f64> {
-        self.cells.view().slice(0..1)
-    }
-
-    /// PyTorch's `min(1, max_norm / (norm + 1e-6))`, or 1 if the step is skipped or not finite.
+    /// PyTorch's `min(1, max_norm / (norm + 1e-6))`, or 1 if the step is skipped.
     pub fn clip(&self) -> DeviceSlice<'_, f64> {
-        self.cells.view().slice(1..2)
+        self.cells.view().slice(..1)
     }
 
     /// 1 if the step is skipped, else 0.
     pub fn skip(&self) -> DeviceSlice<'_, f64> {
-        self.cells.view().slice(2..3)
-    }
-
-    /// Waits for the stream.
-    pub fn read(&self) -> Result<Outcome> {
-        let cells = self.cells.to_vec()?;
-        Ok(Outcome {
-            norm: cells[0],
-            clip: cells[1],
-            skip: cells[2] != 0.0,
-        })
+        self.cells.view().slice(1..)
     }
 }

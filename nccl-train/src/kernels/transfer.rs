@@ -6,7 +6,8 @@ use nccl::{DeviceSlice, DynSlice, DynSliceMut, Result, Stream};
 
 use super::args::{Pair, TRANSFER, TransferHead};
 use super::list::Batch;
-use super::{Kernels, address, expect_len, invalid, optional, type_code};
+use super::{Kernels, address, expect_len, sized, type_code};
+use crate::invalid;
 
 /// What happens to each value: `to = from * scale * factor`, plus `to` if it accumulates. The
 /// arithmetic is in f32, or in f64 if either side is.
@@ -60,9 +61,9 @@ impl<'a> Copies<'a> {
         };
         match how.factor {
             Factor::One => {}
-            Factor::Cell(cell) => head.factor = optional(stream, Some(cell), 1)?,
+            Factor::Cell(cell) => head.factor = sized(stream, cell, 1)?,
             Factor::Mean { ranks, active } => {
-                (head.ranks, head.active) = (ranks, optional(stream, Some(active), 1)?);
+                (head.ranks, head.active) = (ranks, sized(stream, active, 1)?);
             }
         }
         Ok(Self {
@@ -82,7 +83,7 @@ impl<'a> Copies<'a> {
         }
         let from_type = type_code(from.unwrap_or(to).data_type())?;
         let pair = Pair {
-            from: optional(self.stream, from, to.len())?,
+            from: from.map_or(Ok(0), |from| sized(self.stream, from, to.len()))?,
             to: address(self.stream, to)?,
         };
         let types = (from_type, type_code(to.data_type())?);

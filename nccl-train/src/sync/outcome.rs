@@ -176,9 +176,7 @@ impl GradientSync {
 
     fn decide(&mut self, max_norm: Option<f64>) -> Result<()> {
         let (squares, active) = (self.judge.squares.view(), self.tally.active());
-        self.judge
-            .verdict
-            .decide(squares, max_norm, true, Some(active))
+        self.judge.verdict.decide(squares, max_norm, active)
     }
 
     fn expect_finished(&self) -> Result<()> {
