@@ -2,13 +2,12 @@
 
 Usage: ddp.py STORE_FILE SHAPES_AS_JSON REPEATS
 
-It prints two medians in seconds. The first is what DDP adds to a backward pass that only hands
+It prints two best times in seconds. The first is what DDP adds to a backward pass that only hands
 over ready-made gradients. They are views of the buckets, so DDP copies nothing. The second is
 all-reduces of as many bytes in 25 MiB pieces, all started at once, with no averaging.
 """
 
 import json
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -17,7 +16,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-WARM_UPS = 3
+# DDP rebuilds its buckets in the second step.
+WARM_UPS = 2
 
 
 class Model(torch.nn.Module):
@@ -31,14 +31,14 @@ class Model(torch.nn.Module):
         return [weight.view_as(weight) for weight in self.weights]
 
 
-def median(step: Callable[[], None], repeats: int) -> float:
+def best(step: Callable[[], None], repeats: int) -> float:
     times = []
     for _ in range(WARM_UPS + repeats):
         dist.barrier()
         start = time.perf_counter()
         step()
         times.append(time.perf_counter() - start)
-    return statistics.median(times[WARM_UPS:])
+    return min(times)
 
 
 def run(rank: int, store: str, shapes: list[list[int]], repeats: int) -> None:
@@ -50,11 +50,11 @@ def run(rank: int, store: str, shapes: list[list[int]], repeats: int) -> None:
     def backward() -> None:
         torch.autograd.backward(model(None), gradients)
 
-    synchronised = median(backward, repeats)
+    synchronised = best(backward, repeats)
     mean = torch.tensor(1.5 * (WARM_UPS + repeats))
     assert all(torch.allclose(weight.grad, mean) for weight in model.parameters())
     with model.no_sync():
-        alone = median(backward, repeats)
+        alone = best(backward, repeats)
 
     pieces = torch.zeros(sum(gradient.numel() for gradient in gradients)).split(25 << 18)
 
@@ -62,7 +62,7 @@ def run(rank: int, store: str, shapes: list[list[int]], repeats: int) -> None:
         for work in [dist.all_reduce(piece, async_op=True) for piece in pieces]:
             work.wait()
 
-    bare = median(reduce, repeats)
+    bare = best(reduce, repeats)
     dist.destroy_process_group()
     if rank == 0:
         print(json.dumps([synchronised - alone, bare]), flush=True)

@@ -61,19 +61,18 @@ impl Rank {
         model.iter().map(filled).collect()
     }
 
-    /// The median seconds from a barrier until `step` has left the stream, after two warm-ups.
+    /// The least seconds from a barrier until `step` has left the stream. A median would flatter
+    /// buckets, as a thousand collectives suffer more from a busy machine than one does.
     fn time(&self, repeats: usize, mut step: impl FnMut() -> nccl::Result<()>) -> Result<f64> {
-        let mut times = Vec::new();
-        for _ in 0..2 + self.repeats(repeats) {
+        let mut best = f64::INFINITY;
+        for _ in 0..=self.repeats(repeats) {
             self.comm.barrier(&self.stream).wait()?;
             let start = Instant::now();
             step()?;
             self.stream.synchronize()?;
-            times.push(start.elapsed().as_secs_f64());
+            best = best.min(start.elapsed().as_secs_f64());
         }
-        let times = &mut times[2..];
-        times.sort_by(f64::total_cmp);
-        Ok(times[times.len() / 2])
+        Ok(best)
     }
 
     fn repeats(&self, full: usize) -> usize {

@@ -24,8 +24,6 @@ use crate::metrics::Meter;
 use crate::ranks::Ranks;
 use crate::{Metrics, Parameter, SyncConfig, invalid};
 
-const SPARE_EVENTS: usize = 8;
-
 /// One rank's gradient buckets, and the steps that combine them with the other ranks'.
 ///
 /// A step begins with the first gradient that is offered, and ends with [`finish`](Self::finish).
@@ -52,6 +50,8 @@ pub struct GradientSync {
     offers: Vec<Offer>,
     /// How many buckets the open step has started.
     started: usize,
+    /// Whether a step has been finished.
+    warm: bool,
     failure: Option<Error>,
     sides: Vec<Stream>,
     stream: Stream,
@@ -128,10 +128,6 @@ impl GradientSync {
         let buckets = (layout.buckets.iter().zip(sides.iter().cycle()))
             .map(|(plan, side)| Bucket::new(&kernels, plan, [stream, side], config, comm.size()))
             .collect::<Result<_>>()?;
-        // A stream reuses its dropped events. These stand in for those that a download or the caller
-        // holds from one step into the next, which the first step does not yet ask for.
-        let spares = (0..SPARE_EVENTS).map(|_| stream.record());
-        drop(spares.collect::<Result<Vec<_>>>()?);
         Ok(Self {
             tally: Tally::new(stream, layout.order.len())?,
             judge: Judge::new(&kernels, stream)?,
@@ -143,6 +139,7 @@ impl GradientSync {
             buckets,
             phase: Phase::Blank,
             started: 0,
+            warm: false,
             failure: None,
             sides,
             stream: stream.clone(),

@@ -6,6 +6,8 @@ use super::{GradientSync, Phase};
 use crate::kernels::{Factor, Transfer};
 use crate::{Compression, invalid};
 
+const SPARE_EVENTS: usize = 8;
+
 /// The end of a step's communication. It may be dropped: the main stream waits in any case.
 #[derive(Clone, Debug)]
 pub struct Step(Event);
@@ -125,6 +127,12 @@ impl GradientSync {
             self.commit_residuals()?;
         }
         self.meter.count_step();
+        if !std::mem::replace(&mut self.warm, true) {
+            // A stream reuses its dropped events. These stand in for those that a download or the
+            // caller will hold from one step into the next.
+            let spares = (0..SPARE_EVENTS).map(|_| self.stream.record());
+            drop(spares.collect::<Result<Vec<_>>>()?);
+        }
         self.stream.record().map(Step)
     }
 

@@ -126,7 +126,10 @@ fn after_the_first_step_nothing_is_allocated_on_the_heap_or_the_device() {
                 training.step_and_ask()
             })?;
             meeting.wait();
-            Ok((traces, rig.machine.objects_made() - before))
+            let objects = rig.machine.objects_made() - before;
+            // Dropping a stream may record an event.
+            meeting.wait();
+            Ok((traces, objects))
         });
         for (traces, objects) in findings {
             assert!(
