@@ -60,7 +60,8 @@ impl DistributedAdamW {
     ///
     /// # Errors
     ///
-    /// If the ranks' variables differ, or a setting is out of range.
+    /// If the ranks' variables differ, or a setting is out of range. A single rank whose variables
+    /// are on a GPU needs NCCL there, whatever its back end.
     pub fn for_var_map(
         vars: &VarMap,
         sync: Box<dyn GradientSynchronizer>,
@@ -119,11 +120,14 @@ impl DistributedAdamW {
     /// Reads what [`save`](Self::save) wrote, with any back end and number of ranks, as
     /// [`AdamW::load`] does. All ranks must call it. Without NCCL, each reads the file itself.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        let loaded = self.adamw.load(&mut self.buckets.sync, path).in_candle();
-        if loaded.is_ok() {
-            self.learning_rate = self.adamw.learning_rate();
-        }
-        self.on_all_ranks("load", loaded.map(drop))
+        // Into a new one, so that no rank changes unless all could read the file.
+        let sync = &mut self.buckets.sync;
+        let mut adamw = AdamW::new(sync, &AdamWConfig::default()).in_candle()?;
+        let loaded = adamw.load(sync, path).map(drop).in_candle();
+        self.on_all_ranks("load", loaded)?;
+        self.learning_rate = adamw.learning_rate();
+        self.adamw = adamw;
+        Ok(())
     }
 
     /// Shares an outcome that `nccl-train` could not, as its communicator had one rank.

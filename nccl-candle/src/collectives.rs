@@ -15,7 +15,7 @@ use crate::port::{Contents, Port};
 /// A contiguous CUDA tensor is used where it is, on candle's stream, and the call does not wait.
 /// candle cannot tell that a collective failed, so call [`synchronize`](Self::synchronize) before
 /// you trust a download. Any other tensor is copied through a device buffer that is reused, and
-/// the call waits for its result.
+/// the call waits for its result; one that has none, such as `send`, does not wait.
 ///
 /// Calls fail as [`Op::enqueue`] and [`Event::wait`](nccl::Event::wait) do. NCCL has no `I16`, `F4`,
 /// `F6` or `F8E8M0`: those can be moved, but not reduced.
@@ -188,10 +188,11 @@ impl Collectives {
             .in_candle()
     }
 
-    /// Waits, under the communicator's timeout, for the collectives on the stream that this thread
-    /// used last, and fails if one of them did.
+    /// Waits, under the communicator's timeout, for this thread's collectives, and fails if the
+    /// communicator has.
     pub fn synchronize(&self) -> Result<()> {
-        self.ports().iter().try_for_each(Port::synchronize)
+        self.ports().iter().try_for_each(Port::synchronize)?;
+        self.comm.check().in_candle()
     }
 
     pub(crate) fn stream(&self) -> Stream {

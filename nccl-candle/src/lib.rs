@@ -45,5 +45,6 @@ pub use collectives::Collectives;
 pub use error::nccl_cause;
 pub use nccl_train::{AdamWConfig, Compression, Metrics, SyncConfig};
 pub use norm::{clip_gradient_norm, gradient_norm};
+pub use port::recover;
 pub use shard::{shard, shard_range};
 pub use sync::{Backend, CpuStaging, Distributed, GradientSynchronizer, Nccl, Single};

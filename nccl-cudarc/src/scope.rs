@@ -105,14 +105,33 @@ impl<'env> Scope<'env> {
     }
 }
 
+impl Drop for Scope<'_> {
+    /// A slice has one event for all its writes, and one for its reads. Since a view was made,
+    /// another stream may have recorded it for another part, and that must not be forgotten.
+    fn drop(&mut self) {
+        for guard in self.guards.take() {
+            if let SyncOnDrop::Record(Some((event, stream))) = &guard
+                && stream.context().is_managing_stream_synchronization()
+            {
+                quietly(stream, || stream.wait(event));
+            }
+        }
+    }
+}
+
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
-        let context = self.owner.context();
-        // cudarc would return an error that it has put aside in place of making the join.
-        let earlier = context.check_err();
-        context.record_err(self.owner.join(self.borrower));
-        context.record_err(earlier);
+        quietly(&self.owner, || self.owner.join(self.borrower));
     }
+}
+
+/// Makes `call`, and leaves its error for cudarc to report, as cudarc's own destructors do.
+fn quietly(stream: &CudaStream, call: impl FnOnce() -> Result<(), DriverError>) {
+    let context = stream.context();
+    // cudarc would return an error that it has put aside in place of making the call.
+    let earlier = context.check_err();
+    context.record_err(call());
+    context.record_err(earlier);
 }
 
 fn from_cudarc(error: DriverError) -> Error {

@@ -17,6 +17,10 @@ impl CudarcStream {
     /// Wraps `stream`, on its device of [`Runtime::cuda`]. cudarc's per-thread stream then works
     /// only on this thread.
     ///
+    /// Two gaps in cudarc's own safety remain. It orders nothing between the per-thread streams of
+    /// two threads, so synchronise before such memory changes thread. And its graphs keep nothing
+    /// alive, so the memory that you capture in one must outlive it.
+    ///
     /// # Errors
     ///
     /// Those of [`Runtime::cuda`], or [`InvalidArgument`](ErrorKind::InvalidArgument) if the stream
@@ -39,7 +43,7 @@ impl CudarcStream {
         let device = runtime.device(stream.context().ordinal())?;
         device.share_pool_with_peers()?;
         // SAFETY: the stream is of this device's primary context, and the clone keeps it alive.
-        // cudarc's graphs keep no memory alive either, which whoever captures one answers for.
+        // Captures are cudarc's own affair, as `new` says.
         let wrapped =
             unsafe { Stream::from_raw(&device, stream.cu_stream().cast(), stream.clone()) }?;
         Ok(Self {

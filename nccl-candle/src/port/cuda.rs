@@ -25,28 +25,38 @@ macro_rules! bytes_of {
     };
 }
 
-/// Keeps the stream that was used last. candle's default is a different one on each thread.
+/// Bounds what threads that have ended leave behind.
+const MAX_STREAMS: usize = 64;
+
+/// The streams that were used, the latest last. candle's default is a different one on each thread.
 #[derive(Debug, Default)]
-pub(super) struct Resident(Option<(ThreadId, CudarcStream)>);
+pub(super) struct Resident(Vec<(Option<ThreadId>, CudarcStream)>);
 
 impl Resident {
     fn stream_of(&mut self, tensor: &Tensor) -> Result<&CudarcStream> {
-        let thread = thread::current().id();
         let stream = tensor.device().as_cuda_device()?.cuda_stream();
-        let known = match self.0.take() {
-            Some(last) if last.0 == thread && *last.1.cudarc() == stream => last,
-            _ => (thread, CudarcStream::new(&stream).in_candle()?),
+        let thread =
+            (stream == stream.context().per_thread_stream()).then(|| thread::current().id());
+        let known = self
+            .0
+            .iter()
+            .position(|(t, s)| *t == thread && *s.cudarc() == stream);
+        let entry = match known {
+            Some(index) => self.0.remove(index),
+            None => (thread, CudarcStream::new(&stream).in_candle()?),
         };
-        Ok(&self.0.insert(known).1)
+        if self.0.len() == MAX_STREAMS {
+            self.0.remove(0);
+        }
+        self.0.push(entry);
+        Ok(&self.0[self.0.len() - 1].1)
     }
 
+    /// Waits for all of them but the per-thread streams of other threads.
     pub fn synchronize(&self) -> nccl::Result<()> {
-        match &self.0 {
-            Some((thread, last)) if *thread == thread::current().id() => {
-                last.stream().synchronize()
-            }
-            _ => Ok(()),
-        }
+        let here = |thread: &Option<ThreadId>| thread.is_none_or(|id| id == thread::current().id());
+        let mut usable = self.0.iter().filter(|(thread, _)| here(thread));
+        usable.try_for_each(|(_, stream)| stream.stream().synchronize())
     }
 
     /// The tensors must be of one device, and at least one.

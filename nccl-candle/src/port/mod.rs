@@ -6,11 +6,27 @@ pub(crate) mod format;
 pub(crate) mod host;
 mod staged;
 
-use candle_core::{Result, Tensor};
+use candle_core::{Device, Result, Tensor};
 use nccl::{DynSlice, DynSliceMut, Stream};
 use staged::Staged;
 
 use crate::error::{InCandle, invalid};
+
+/// After a collective has failed, lets new ones run on `device`, whose stream refuses them until
+/// then. Tensors that the failed one wrote hold garbage. Only a CUDA device needs this.
+///
+/// # Errors
+///
+/// As for [`Stream::recover`].
+pub fn recover(device: &Device) -> Result<()> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(gpu) => nccl_cudarc::CudarcStream::new(&gpu.cuda_stream())
+            .and_then(|stream| stream.stream().recover())
+            .in_candle(),
+        _ => Ok(()),
+    }
+}
 
 /// Gives views of some tensors, all on one stream.
 #[derive(Debug)]
@@ -72,7 +88,7 @@ impl Port {
         self.staged.write(tensors, contents, write)
     }
 
-    /// Waits for the streams that this thread's last views were on.
+    /// Waits for the streams that views were on, as far as this thread can.
     pub fn synchronize(&self) -> Result<()> {
         #[cfg(feature = "cuda")]
         self.resident.synchronize().in_candle()?;

@@ -7,8 +7,10 @@ use std::time::Duration;
 use nccl::{Error, ErrorKind, Result};
 use nccl_launch::Store;
 
-/// Under the store's limit for a value, and its limit in all with thousands of ranks at work.
-const CHUNK: usize = 1 << 20;
+/// The store holds up to two chunks for each pair of ranks, and 1 GiB in all.
+fn chunk_size(ranks: usize) -> usize {
+    ((256 << 20) / ranks / ranks).clamp(1, 1 << 20)
+}
 
 /// Changes with the layout of the keys or the messages.
 const VERSION: u32 = 1;
@@ -102,15 +104,16 @@ impl Mail for ThroughStore {
     /// time. A message ends with a chunk that is not full.
     fn exchange(&mut self, mut messages: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
         self.round += 1;
+        let size = chunk_size(messages.len());
         let peers = (0..messages.len()).filter(|&peer| peer != self.rank);
         let mut received = vec![Vec::new(); messages.len()];
         received[self.rank] = std::mem::take(&mut messages[self.rank]);
         for chunk in 0.. {
-            let (start, mut busy) = (chunk * CHUNK, false);
+            let (start, mut busy) = (chunk * size, false);
             for peer in peers.clone() {
                 if let Some(rest) = messages[peer].get(start..) {
                     let key = self.key(self.rank, peer, chunk);
-                    self.store.set(&key, &rest[..rest.len().min(CHUNK)])?;
+                    self.store.set(&key, &rest[..rest.len().min(size)])?;
                     busy = true;
                 }
             }

@@ -25,7 +25,7 @@ use crate::error::invalid;
 ///
 /// All ranks must make the same calls in the same order, each on its own thread. A call fails, and
 /// does not hang, if a rank is lost or late, or if the ranks' variables differ in a name, a shape or
-/// a type. After a lost or late rank, make new synchronisers.
+/// a type. After a lost or late rank, [`recover`](crate::recover) and make new synchronisers.
 pub trait GradientSynchronizer: Send {
     /// This rank's number, from 0.
     fn rank(&self) -> usize;

@@ -6,13 +6,14 @@ use bytemuck::{Pod, cast_slice, pod_collect_to_vec};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Result, Tensor, WithDType};
 use candle_nn::VarMap;
+use nccl::ErrorKind;
 use nccl_launch::Store;
 
 use super::mail::{Channels, Mail, ThroughStore};
 use super::{GradientSynchronizer, check_root, expect_float, gradient_of, roster};
 use crate::error::{InCandle, wrap};
 use crate::port::host;
-use crate::{shard_range, variables};
+use crate::{nccl_cause, shard_range, variables};
 
 /// A synchroniser that averages in host memory, and so needs no NCCL and takes tensors on any
 /// device. Threads use channels. Processes use the job's store, which all data passes through: that
@@ -63,6 +64,21 @@ impl CpuStaging {
 
     fn agree(&mut self, roster: &str) -> Result<()> {
         roster::compare(&self.all_gather(roster.as_bytes())?)
+    }
+
+    /// Runs the rest of a call that all ranks have agreed on. A rank that left it early would be
+    /// out of step, so any error ends the synchroniser.
+    fn together<R>(
+        &mut self,
+        roster: &str,
+        rest: impl FnOnce(&mut Self) -> Result<R>,
+    ) -> Result<R> {
+        self.agree(roster)?;
+        rest(self).inspect_err(|error| {
+            let cause =
+                || nccl::Error::new(ErrorKind::Aborted, error).during("an earlier call failed");
+            self.mail = Err(nccl_cause(error).cloned().unwrap_or_else(cause));
+        })
     }
 
     /// The means of this rank's tensors, given each with a tensor that it is like.
@@ -126,19 +142,18 @@ impl GradientSynchronizer for CpuStaging {
     fn broadcast(&mut self, vars: &VarMap, root: usize) -> Result<()> {
         check_root(root, self.ranks)?;
         let variables = variables::all(vars)?;
-        self.agree(&roster::of(
-            &format!("broadcast from rank {root}"),
-            &variables,
-        ))?;
-        for (_, var) in &variables {
-            let own = if self.rank == root {
-                host::load(var, |bytes| Ok(bytes.to_vec()))?
-            } else {
-                Vec::new()
-            };
-            host::store(var, &self.all_gather(&own)?[root])?;
-        }
-        Ok(())
+        let roster = roster::of(&format!("broadcast from rank {root}"), &variables);
+        self.together(&roster, |this| {
+            for (_, var) in &variables {
+                let read = || host::load(var, |bytes| Ok(bytes.to_vec()));
+                let own = (this.rank == root)
+                    .then(read)
+                    .transpose()?
+                    .unwrap_or_default();
+                host::store(var, &this.all_gather(&own)?[root])?;
+            }
+            Ok(())
+        })
     }
 
     fn synchronize(&mut self, vars: &VarMap, grads: &mut GradStore) -> Result<()> {
@@ -147,14 +162,15 @@ impl GradientSynchronizer for CpuStaging {
             .iter()
             .map(|(name, var)| Ok((gradient_of(name, var, grads)?, var.as_tensor())));
         let own = own.collect::<Result<Vec<_>>>()?;
-        self.agree(&roster::of("synchronize", &variables))?;
-
-        let present: Vec<u8> = own.iter().map(|(grad, _)| grad.is_some().into()).collect();
-        let present = self.all_gather(&present)?;
-        let used = (0..own.len()).filter(|&i| present.iter().any(|rank| rank[i] != 0));
-        let used: Vec<_> = used.collect();
-        let means = self.means(&used.iter().map(|&i| own[i]).collect::<Vec<_>>())?;
-        for (i, mean) in used.into_iter().zip(means) {
+        let means = self.together(&roster::of("synchronize", &variables), |this| {
+            let present: Vec<u8> = own.iter().map(|(grad, _)| grad.is_some().into()).collect();
+            let present = this.all_gather(&present)?;
+            let used = (0..own.len()).filter(|&i| present.iter().any(|rank| rank[i] != 0));
+            let used: Vec<_> = used.collect();
+            let means = this.means(&used.iter().map(|&i| own[i]).collect::<Vec<_>>())?;
+            Ok(used.into_iter().zip(means))
+        })?;
+        for (i, mean) in means {
             grads.insert(&variables[i].1, mean);
         }
         Ok(())
@@ -162,11 +178,10 @@ impl GradientSynchronizer for CpuStaging {
 
     fn average(&mut self, tensor: &Tensor) -> Result<Tensor> {
         expect_float(tensor)?;
-        self.agree(&roster::of(
-            &format!("average on {}", roster::describe(tensor)),
-            &[],
-        ))?;
-        Ok(self.means(&[(Some(tensor), tensor)])?.remove(0))
+        let roster = roster::of(&format!("average on {}", roster::describe(tensor)), &[]);
+        self.together(&roster, |this| {
+            Ok(this.means(&[(Some(tensor), tensor)])?.remove(0))
+        })
     }
 }
 

@@ -136,6 +136,23 @@ mod any_runtime {
     }
 
     #[test]
+    fn a_write_to_another_part_during_the_scope_is_not_forgotten() -> Result<()> {
+        let bench = Bench::new();
+        let [stream, third] = [(); 2].map(|()| wrap(&bench.contexts[0].new_stream().unwrap()));
+        let mut slice = stream.cudarc().clone_htod(&[1u8; 4]).unwrap();
+        let (ours, mut theirs) = slice.split_at_mut(2);
+        let busy = occupy(third.cudarc());
+        scope(|s| {
+            let mut ours = s.view_mut(&stream, ours)?;
+            third.cudarc().memset_zeros(&mut theirs).unwrap();
+            ours.fill(6)
+        })?;
+        assert_held_up(&stream, busy);
+        assert_eq!(stream.cudarc().clone_dtoh(&slice).unwrap(), [6, 6, 0, 0]);
+        Ok(())
+    }
+
+    #[test]
     fn bad_lengths_are_refused_and_the_communicator_goes_on() -> Result<()> {
         let bench = Bench::new();
         let (streams, comms) = bench.ranks(1, &config());

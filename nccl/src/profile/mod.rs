@@ -15,6 +15,7 @@ use std::sync::{Arc, Weak};
 use ledger::{Ledger, Subject};
 pub use report::Profile;
 use smallvec::SmallVec;
+use stamp::Stamp;
 pub use timestamp::Timestamp;
 pub use timings::Timings;
 #[cfg(feature = "json")]
@@ -97,7 +98,7 @@ impl Profiler {
     /// The communicator's failure, if it has one.
     pub fn attach(&self, comm: &Communicator) -> Result<()> {
         self.detach(comm);
-        let mut turn = comm.core.turn()?;
+        let mut turn = comm.core.turn_even_if_suspended()?;
         turn.profilers.0.push(Arc::downgrade(&self.0));
         turn.shortcut = Lane::of_no_stream();
         let mut state = lock(&self.0);
@@ -108,7 +109,7 @@ impl Profiler {
 
     /// Stops measuring the ops of `comm`. Those already enqueued still count.
     pub fn detach(&self, comm: &Communicator) {
-        if let Ok(mut turn) = comm.core.turn() {
+        if let Ok(mut turn) = comm.core.turn_even_if_suspended() {
             let this = Arc::downgrade(&self.0);
             turn.profilers.0.retain(|other| !other.ptr_eq(&this));
         }
@@ -126,14 +127,10 @@ impl Profiler {
             let message = "a region cannot be captured into a graph; put it around the replay";
             return Err(Error::invalid(message));
         }
-        let mut state = lock(&self.0);
-        let name = state.ledger.name(name)?;
-        let started = state.start(stream, Subject::Region(name))?;
+        let name = lock(&self.0).ledger.name(name)?;
+        let timer = Timer::start(self.clone(), stream, Subject::Region(name))?;
         Ok(Region {
-            timer: Some(Timer {
-                profiler: self.clone(),
-                started,
-            }),
+            timer: Some(timer),
             stream: stream.clone(),
         })
     }
@@ -166,12 +163,6 @@ impl State {
             self.tracks.len() - 1
         })
     }
-
-    fn start(&mut self, stream: &Stream, subject: Subject) -> Result<Started> {
-        let index = self.track_of(stream.device());
-        self.tracks[index].collect_oldest(index, &mut self.ledger);
-        self.tracks[index].start(stream, subject)
-    }
 }
 
 /// A sample that has begun.
@@ -180,11 +171,30 @@ struct Timer {
     started: Started,
 }
 
+/// Events are recorded outside the lock, which ranks may share: a record can wait for room in the
+/// stream's queue, behind a collective that needs another rank.
 impl Timer {
+    fn start(profiler: Profiler, stream: &Stream, subject: Subject) -> Result<Self> {
+        let spare = {
+            let mut state = lock(&profiler.0);
+            let index = state.track_of(stream.device());
+            let State { tracks, ledger } = &mut *state;
+            tracks[index].make_room(index, ledger);
+            tracks[index].spare()
+        };
+        let started = Started::new(subject, spare, stream)?;
+        Ok(Self { profiler, started })
+    }
+
     fn stop(self, stream: &Stream, ops: Option<Pending>) {
         let mut state = lock(&self.profiler.0);
         let index = state.track_of(stream.device());
-        if !state.tracks[index].stop(self.started, stream, ops) {
+        let spare = state.tracks[index].spare();
+        drop(state);
+        let end = Stamp::record(spare, stream);
+        let mut state = lock(&self.profiler.0);
+        let track = &mut state.tracks[index];
+        if !end.is_ok_and(|end| track.stop(self.started, end, stream, ops)) {
             state.ledger.unmeasured += 1;
         }
     }
@@ -235,11 +245,7 @@ impl Attached {
             return Ok(Timers::default());
         }
         let subject = Subject::of_ops(ranks, ops);
-        let start = |state: Arc<Mutex<State>>| {
-            let started = lock(&state).start(stream, subject.clone())?;
-            let profiler = Profiler(state);
-            Ok(Timer { profiler, started })
-        };
+        let start = |state| Timer::start(Profiler(state), stream, subject.clone());
         let timers = self.0.iter().filter_map(Weak::upgrade).map(start);
         timers.collect::<Result<_>>().map(Timers)
     }

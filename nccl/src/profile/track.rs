@@ -22,6 +22,8 @@ pub(super) struct Track {
     /// The size of the communicator that gave the row its rank.
     ranks: usize,
     unfinished: VecDeque<Stopped>,
+    /// Samples that have found the queue full since it last had room.
+    turned_away: usize,
     spare: Vec<Stamp>,
     /// A recent stamp, and its time on the device's clock, which starts at the first sample.
     anchor: Option<(Stamp, i64)>,
@@ -47,6 +49,16 @@ pub(super) struct Started {
     enqueued: Instant,
 }
 
+impl Started {
+    pub fn new(subject: Subject, spare: Option<Stamp>, stream: &Stream) -> Result<Self> {
+        Ok(Self {
+            subject,
+            enqueued: Instant::now(),
+            start: Stamp::record(spare, stream)?,
+        })
+    }
+}
+
 struct Stopped {
     started: Started,
     end: Stamp,
@@ -66,6 +78,7 @@ impl Track {
             },
             ranks: 0,
             unfinished: VecDeque::new(),
+            turned_away: 0,
             spare: Vec::new(),
             anchor: None,
             born: (Instant::now(), since_1970.as_nanos() as i64),
@@ -83,23 +96,23 @@ impl Track {
         }
     }
 
-    pub fn start(&mut self, stream: &Stream, subject: Subject) -> Result<Started> {
-        Ok(Started {
-            subject,
-            enqueued: Instant::now(),
-            start: Stamp::record(self.spare.pop(), stream)?,
-        })
+    pub fn spare(&mut self) -> Option<Stamp> {
+        self.spare.pop()
     }
 
     /// Returns whether the sample will be measured.
-    pub fn stop(&mut self, started: Started, stream: &Stream, ops: Option<Pending>) -> bool {
+    pub fn stop(
+        &mut self,
+        started: Started,
+        end: Stamp,
+        stream: &Stream,
+        ops: Option<Pending>,
+    ) -> bool {
         if self.unfinished.len() >= MAX_UNFINISHED {
-            self.spare.push(started.start);
+            self.spare.extend([started.start, end]);
+            self.turned_away += 1;
             return false;
         }
-        let Ok(end) = Stamp::record(self.spare.pop(), stream) else {
-            return false;
-        };
         self.unfinished.push_back(Stopped {
             started,
             end,
@@ -109,9 +122,15 @@ impl Track {
         true
     }
 
-    /// Books the samples before the first that has not finished.
-    pub fn collect_oldest(&mut self, index: usize, ledger: &mut Ledger) {
-        self.collect(index, ledger, false);
+    /// Books the samples before the first that has not finished. That one may hide those of other
+    /// streams, so a full queue is searched: at once, and then rarely, in case all are stuck.
+    pub fn make_room(&mut self, index: usize, ledger: &mut Ledger) {
+        let is_full = |track: &Self| track.unfinished.len() >= MAX_UNFINISHED;
+        let search = is_full(self) && self.turned_away.is_multiple_of(MAX_UNFINISHED / 16);
+        self.collect(index, ledger, search);
+        if !is_full(self) {
+            self.turned_away = 0;
+        }
     }
 
     /// Books every sample that has finished.

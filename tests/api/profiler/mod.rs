@@ -171,7 +171,7 @@ fn events_stay_bounded_behind_a_stuck_stream_and_are_freed() {
     for _ in 0..17_000 {
         drop(profiler.region(stream, "tick").unwrap());
     }
-    assert!(rig.machine.stats().events <= before + 2 * 16_384 + 1);
+    assert!(rig.machine.stats().events <= before + 2 * 16_384 + 2);
     drop(busy);
     stream.synchronize().unwrap();
     let profile = profiler.snapshot();
@@ -180,6 +180,22 @@ fn events_stay_bounded_behind_a_stuck_stream_and_are_freed() {
     assert_eq!(profile.to_chrome_trace().matches("tick").count(), 10);
     drop(profiler);
     assert!(rig.machine.stats().events <= before + 1);
+}
+
+#[test]
+fn a_stuck_stream_does_not_hide_the_samples_of_another() {
+    let rig = Rig::new(1);
+    let (profiler, free) = (
+        Profiler::new(),
+        Stream::new(rig.streams[0].device()).unwrap(),
+    );
+    let _busy = rig.occupy(&rig.streams[0]);
+    drop(profiler.region(&rig.streams[0], "stuck").unwrap());
+    for _ in 0..17 {
+        (0..1000).for_each(|_| drop(profiler.region(&free, "free").unwrap()));
+        free.synchronize().unwrap();
+    }
+    assert_eq!(profiler.snapshot().region("free").unwrap().count(), 17_000);
 }
 
 #[test]

@@ -20,6 +20,7 @@ const TESTS: [&str; 5] = ["conformance", "api", "failures", "cudarc", "training"
 const BENCHES: [&str; 2] = ["compare", "kernels"];
 /// The library whose unit tests compare its kernels on the device and on the host.
 const KERNELS: &str = "nccl_train";
+const NO_CANDLE: &str = "The tests of nccl-candle's `cuda` feature are left out";
 
 /// Returns each program with its path in the bundle.
 pub fn build(debug: bool) -> Result<BTreeMap<PathBuf, String>> {
@@ -51,15 +52,14 @@ pub fn build(debug: bool) -> Result<BTreeMap<PathBuf, String>> {
             "--features=cuda",
             "--test=candle",
         ];
-        programs.extend(
-            artifacts_of(&mut cargo(&arguments))?
-                .into_iter()
-                .filter_map(place),
-        );
+        match artifacts_of(&mut cargo(&arguments)) {
+            Ok(candle) => programs.extend(candle.into_iter().filter_map(place)),
+            Err(_) => {
+                println!("{NO_CANDLE}: they did not build. Without a GPU, set CUDA_COMPUTE_CAP.")
+            }
+        }
     } else {
-        println!(
-            "The tests of nccl-candle's `cuda` feature are left out: candle needs nvcc on PATH."
-        );
+        println!("{NO_CANDLE}: candle needs nvcc on PATH.");
     }
     Ok(programs)
 }

@@ -157,7 +157,7 @@ describe_host() {
         timeout 10 nvidia-smi --query-gpu=index,name,compute_cap,memory.total,driver_version \
             --format=csv 2>&1
     fi
-    env | grep -E '^(NCCL_(RS_|EMU_|DEBUG|SOCKET_|RAS_)|CUDA_VISIBLE_DEVICES=)' | sort
+    env | grep -E '^(NCCL_(RS_RUNTIME|RS_LIB|EMU_|DEBUG|SOCKET_|RAS_)|CUDA_VISIBLE_DEVICES=)' | sort
 }
 
 refuse() {
@@ -210,7 +210,7 @@ summary=()
 failures=0
 describe_host | tee -a "$report"
 "$steps"
-mapfile -t not_run < <(grep -o 'not run.*' "$report" | sed 's/ ([0-9]* times*)$//' | sort -u)
+mapfile -t not_run < <(sed -En 's/ \([0-9]+ times\)$//; s/.*(not run|refused as documented): /not run: /p' "$report" | sort -u)
 verdict="${#summary[@]} steps in $SECONDS s, $failures failed"
 printf '%s\n' '' '== summary' "runtime: $runtime" "${summary[@]}" "${not_run[@]}" "$verdict" >>"$report"
 echo "$verdict; the report is $report"
