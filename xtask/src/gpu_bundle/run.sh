@@ -34,7 +34,9 @@ correctness() {
     for example in tensor_parallel pipeline mixture_of_experts zero; do
         job 30 "examples/$example"
     done
-    job 40 bin/nccl-rs bench all -b 1M -e 1M -n 2 -w 1
+    step 60 bin/nccl-rs bench all -g "${gpus:-1}" -b 16K -d all -o all -n 1 --peak 1
+    step 40 bin/nccl-rs bench all -g "${gpus:-1}" -b 1M -G 2 -R 1 -n 2 --peak 1
+    job 40 bin/nccl-rs bench all -b 1M -n 2 --peak 1
     tests 110 conformance any_runtime::processes::ranks_3
     tests 150 failures any_runtime ${gpu_only:+"$gpu_only"}
     tests 110 conformance any_runtime::processes::ranks_4
@@ -54,11 +56,11 @@ speed() {
     local twin=(bin/compare wrapper --c-program "$programs/bin/nccl-c")
     if [[ $NCCL_RS_RUNTIME == cuda ]]; then
         step 240 "${twin[@]}" --rounds 3
-        step 90 bin/kernels --bench
+        step 90 bin/kernels
         step 90 bin/nccl-rs bench all_reduce -g "${gpus:-1}" -b 8 -e 1G -f 2
     else
         step 60 "${twin[@]}" --quick --emulator "$programs/bin/libnccl_emu.so"
-        step 60 bin/kernels --bench 65536
+        step 60 bin/kernels 65536
         step 60 bin/nccl-rs bench all_reduce -g 2 -b 8 -e 64K -f 8
     fi
 }
