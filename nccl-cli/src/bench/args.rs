@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use nccl::DataType;
 
 use super::case::{Collective, Operator, TYPES};
@@ -12,8 +12,8 @@ const MAX_BYTES: u64 = 1 << 40;
 const MAX_SIZES: usize = 100_000;
 const MAX_RANKS_PER_PROCESS: usize = 1024;
 const MAX_ITERATIONS: usize = 1_000_000_000;
-/// Each iteration keeps an event, and its time goes through the job's store.
-const MAX_TIMED_ITERATIONS: usize = 100_000;
+/// For -I and -G, which keep an event or a node for each.
+const MAX_KEPT_OPS: usize = 100_000;
 
 /// One value, or `all`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -180,19 +180,25 @@ impl Args {
             "-t times -g is more than {MAX_RANKS_PER_PROCESS}"
         );
         let (each, graph) = (self.per_iter_timing == 1, self.cudagraph > 0);
-        match () {
-            () if graph && each => bail!("-I cannot time the iterations inside the graph of -G"),
-            () if graph && self.blocking > 0 => bail!("-z cannot wait inside the graph of -G"),
-            () if each && self.iters > MAX_TIMED_ITERATIONS => {
-                bail!("with -I, -n is at most {MAX_TIMED_ITERATIONS}")
-            }
-            () if self.per_iter_skip > 0 && !each => bail!("-K needs -I 1"),
-            () if self.per_iter_skip >= self.iters => bail!("-K must be below -n"),
-            () if self.run_cycles == 0 && (self.output_file.is_some() || self.plot.is_some()) => {
-                bail!("-J and --plot are written at the end, and -N 0 has none")
-            }
-            () => Ok(()),
-        }
+        ensure!(
+            !(graph && each),
+            "-I cannot time the iterations inside the graph of -G"
+        );
+        ensure!(
+            !graph || self.blocking == 0,
+            "-z cannot wait inside the graph of -G"
+        );
+        ensure!(
+            !(graph || each) || self.iters * self.agg_iters <= MAX_KEPT_OPS,
+            "with -G or -I, -n times -m is at most {MAX_KEPT_OPS}"
+        );
+        ensure!(each || self.per_iter_skip == 0, "-K needs -I 1");
+        ensure!(self.per_iter_skip < self.iters, "-K must be below -n");
+        ensure!(
+            self.run_cycles > 0 || self.output_file.is_none() && self.plot.is_none(),
+            "-J and --plot are written at the end, and -N 0 has none"
+        );
+        Ok(())
     }
 
     /// The flags on which processes must agree, or NCCL would be given ops that do not match.

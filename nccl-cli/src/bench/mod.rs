@@ -30,6 +30,9 @@ use output::Output;
 use row::{Figures, Row, Totals};
 use team::{Team, agreed, gather};
 
+/// The times of -I that fit in one exchange through the job's store.
+const MAX_TIMES: usize = 300_000;
+
 /// The rows of a run, the same on every process.
 pub struct Plan {
     sweeps: Vec<Sweep>,
@@ -43,6 +46,11 @@ pub struct Plan {
 
 impl Plan {
     fn new(team: &Team, args: &Args) -> Result<Self> {
+        let times = args.per_iter_timing * args.iters * args.nthreads * team.job.size();
+        ensure!(
+            times <= MAX_TIMES,
+            "with -I, -n times the threads of all processes is at most {MAX_TIMES}"
+        );
         let room = agreed(&team.job, memory::largest_size(team, args))?;
         let all = gather(&team.job, &(room, team.ranks()))?;
         let (room, fewest) = all.iter().fold((u64::MAX, usize::MAX), |least, one| {

@@ -18,7 +18,7 @@ pub struct Figures {
     pub busbw: f64,
     pub wrong: Option<u64>,
     pub threads_with_wrong_data: usize,
-    /// The first rank of the thread that took longest, and its time over the mean.
+    /// The rank that took longest, and its time over the mean.
     pub slowest: (usize, f64),
     pub iterations: Option<Iterations>,
 }
@@ -38,9 +38,19 @@ impl Figures {
     pub fn of(case: &Case, samples: &[Sample], args: &Args) -> Self {
         let times = || samples.iter().map(|sample| sample.seconds);
         let mean = times().sum::<f64>() / samples.len() as f64;
-        let longest = times().enumerate().max_by(|a, b| a.1.total_cmp(&b.1));
-        let (slowest, most) = longest.expect("there is a thread");
-        let seconds = [samples[0].seconds, mean, times().fold(most, f64::min), most][args.average];
+        let (least, most) = (
+            times().fold(f64::MAX, f64::min),
+            times().fold(0.0, f64::max),
+        );
+        let seconds = [samples[0].seconds, mean, least, most][args.average];
+        let by_rank: Vec<f64> = samples
+            .iter()
+            .flat_map(|sample| &sample.by_rank)
+            .copied()
+            .collect();
+        let longest = by_rank.iter().enumerate().max_by(|a, b| a.1.total_cmp(b.1));
+        let (slowest, longest) = longest.expect("there is a rank");
+        let usual = by_rank.iter().sum::<f64>() / by_rank.len() as f64;
         let (algbw, busbw) = case.bandwidths(seconds);
         Self {
             micros: seconds * 1e6,
@@ -52,7 +62,7 @@ impl Figures {
                 .iter()
                 .filter(|sample| sample.wrong > Some(0))
                 .count(),
-            slowest: (slowest * args.ngpus, most / mean),
+            slowest: (slowest, (longest / usual).max(1.0)),
             iterations: (args.per_iter_timing == 1).then(|| Iterations::of(samples, args)),
         }
     }
@@ -140,5 +150,41 @@ impl Totals {
     pub fn is_fast_enough(&self) -> Option<bool> {
         self.least_busbw
             .map(|least| self.mean_busbw() >= 0.9 * least)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args as _, FromArgMatches};
+
+    use super::super::case::{Collective, Sweep};
+    use super::*;
+
+    #[test]
+    fn the_time_is_the_one_that_is_asked_for() {
+        let sweep = Sweep {
+            collective: Collective::Broadcast,
+            data_type: nccl::DataType::U8,
+            operator: None,
+            root: Some(0),
+        };
+        let samples = [2.0, 9.0, 1.0].map(|seconds| Sample {
+            seconds,
+            enqueue_seconds: 0.0,
+            by_rank: vec![seconds],
+            wrong: Some(1),
+            iterations: Vec::new(),
+        });
+        for (average, micros) in [("0", 2e6), ("1", 4e6), ("2", 1e6), ("3", 9e6)] {
+            let command = Args::augment_args(clap::Command::new("bench"));
+            let args =
+                Args::from_arg_matches(&command.get_matches_from(["bench", "all", "-a", average]))
+                    .unwrap();
+            let figures = Figures::of(&sweep.at(8, 3), &samples, &args);
+            assert_eq!(
+                (figures.micros, figures.slowest, figures.wrong),
+                (micros, (1, 2.25), Some(3))
+            );
+        }
     }
 }

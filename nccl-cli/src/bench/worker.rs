@@ -16,10 +16,18 @@ use super::member::{Batch, Member};
 pub struct Sample {
     pub seconds: f64,
     pub enqueue_seconds: f64,
+    /// Each rank's time for all iterations.
+    pub by_rank: Vec<f64>,
     /// `None` if the data was not checked.
     pub wrong: Option<u64>,
     /// With -I, each iteration's nanoseconds on the slowest of the thread's devices.
     pub iterations: Vec<u64>,
+}
+
+struct Times {
+    enqueued: Duration,
+    completed: Duration,
+    by_rank: Vec<Duration>,
 }
 
 pub struct Worker<'a> {
@@ -104,8 +112,8 @@ impl Worker<'_> {
         self.enqueue(batch)?;
         self.wait()?;
         let mut marks = Vec::new();
-        let (enqueued, completed) = match args.cudagraph {
-            0 => self.time_iterations(batch, &mut marks)?,
+        let times = match args.cudagraph {
+            0 => self.time(|worker| worker.iterate(batch, &mut marks))?,
             launches => {
                 let graph = self.capture(
                     Batch {
@@ -114,12 +122,10 @@ impl Worker<'_> {
                     },
                     args.iters,
                 )?;
-                self.barrier()?;
-                let started = Instant::now();
-                (0..launches).try_for_each(|_| graph.replay())?;
-                let enqueued = started.elapsed();
-                self.wait()?;
-                (enqueued, started.elapsed())
+                self.time(|_| {
+                    (0..launches).try_for_each(|_| graph.replay())?;
+                    Ok(Duration::ZERO)
+                })?
             }
         };
         let iteration = |pair: &[Vec<Timestamp>]| {
@@ -139,27 +145,54 @@ impl Worker<'_> {
         let ops = args.iters as f64 * args.agg_iters as f64 * args.cudagraph.max(1) as f64;
         let checked = args.check > 0 && batch.in_place == in_place;
         Ok(Sample {
-            seconds: completed.as_secs_f64() / ops,
-            enqueue_seconds: enqueued.as_secs_f64() / ops,
+            seconds: times.completed.as_secs_f64() / ops,
+            enqueue_seconds: times.enqueued.as_secs_f64() / ops,
+            by_rank: times.by_rank.iter().map(Duration::as_secs_f64).collect(),
             iterations: iterations.map(iteration).collect::<Result<_>>()?,
             wrong: checked.then(|| self.check(batch, seed)).transpose()?,
         })
     }
 
-    /// Returns the time until all were enqueued, and until they had completed.
-    fn time_iterations(
-        &mut self,
-        batch: Batch<'_>,
-        marks: &mut Vec<Vec<Timestamp>>,
-    ) -> Result<(Duration, Duration)> {
+    /// Starts all ranks together, and times what `issue` enqueues. It returns the time not to count.
+    fn time(&mut self, issue: impl FnOnce(&mut Self) -> Result<Duration>) -> Result<Times> {
+        // The host's clock cannot tell apart the ranks of one thread.
+        let stamps = |worker: &Self| match worker.members.len() {
+            1 => Ok(Vec::new()),
+            _ => worker.timestamps(),
+        };
+        self.barrier()?;
+        let starts = stamps(self)?;
+        let started = Instant::now();
+        let untimed = issue(self)?;
+        let enqueued = started.elapsed() - untimed;
+        let ends = stamps(self)?;
+        if self.args.blocking == 0 {
+            self.wait()?;
+        }
+        let completed = started.elapsed() - untimed;
+        let spans = ends
+            .iter()
+            .zip(&starts)
+            .map(|(end, start)| end.since(start));
+        let by_rank = match starts.is_empty() {
+            true => vec![completed],
+            false => spans.collect::<Result<_>>()?,
+        };
+        Ok(Times {
+            enqueued,
+            completed,
+            by_rank,
+        })
+    }
+
+    /// With -I, adds the timestamps around each iteration to `marks`.
+    fn iterate(&mut self, batch: Batch<'_>, marks: &mut Vec<Vec<Timestamp>>) -> Result<Duration> {
         let args = self.args;
         let mut mark = |worker: &Self| match args.per_iter_timing {
             0 => Ok(()),
             _ => worker.timestamps().map(|stamps| marks.push(stamps)),
         };
-        let mut in_barriers = Duration::ZERO;
-        self.barrier()?;
-        let started = Instant::now();
+        let mut untimed = Duration::ZERO;
         for iteration in 0..args.iters {
             mark(self)?;
             if let 1 | 2 = args.blocking {
@@ -182,17 +215,13 @@ impl Worker<'_> {
                 self.wait()?;
                 let paused = Instant::now();
                 self.barrier()?;
-                in_barriers += paused.elapsed();
+                untimed += paused.elapsed();
             }
         }
         if args.blocking != 3 {
             mark(self)?;
         }
-        let enqueued = started.elapsed() - in_barriers;
-        if args.blocking == 0 {
-            self.wait()?;
-        }
-        Ok((enqueued, started.elapsed() - in_barriers))
+        Ok(untimed)
     }
 
     /// The wrong elements of the worst run. All runs are made, as other ranks may have seen none.

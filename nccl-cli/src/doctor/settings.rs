@@ -206,6 +206,11 @@ fn of_value(name: &str, value: Option<&str>) -> Option<Problem> {
             "set it to VERSION, WARN, INFO or TRACE",
         ));
     }
+    if let ("NCCL_ALGO" | "NCCL_PROTO" | "NCCL_DEBUG_SUBSYS", Some(text)) = (name, text)
+        && let Err(error) = nccl::Settings::default().with_text(name, text)
+    {
+        return Some(Problem::warning(name, error, "correct it, or unset it"));
+    }
     let (_, values, harm) = HARMFUL.iter().find(|harmful| harmful.0 == name)?;
     let setting = text.map_or(name.to_owned(), |text| format!("{name}={text}"));
     (values.is_empty() || is_among(values)).then(|| {

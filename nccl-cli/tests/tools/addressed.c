@@ -1,4 +1,4 @@
-/* Follows the mock of the CUDA runtime: the addresses of driver.c, and events that can stay pending. */
+/* Follows the mock of the CUDA runtime: driver.c's addresses, a slow device, and events that can hang. */
 
 #include <stdio.h>
 
@@ -7,5 +7,7 @@
 #endif
 
 API(cudaDeviceGetPCIBusId, (char *id, int size, int device), snprintf(id, size, "0000:F%d:00.0", device))
+
+API(cudaEventElapsedTime, (float *ms, void *start, void *end), *ms = current == 1 ? 8 : 2)
 
 int cudaEventQuery(void *event) { return EVENT_STATE; }

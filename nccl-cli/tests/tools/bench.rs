@@ -222,6 +222,15 @@ fn a_library_that_moves_nothing_fails_the_run() {
 }
 
 #[test]
+fn the_slowest_device_of_a_thread_is_named() {
+    let shell = Shell::loading(Mock::nccl().build(), cudart().build());
+    let ran = shell.run(&format!("{QUICK} all_reduce -g 3 -b 8 -e 16 -f 2 -c 0"));
+    ran.exits(0)
+        .says("  rank 1 +100.0%\n")
+        .says("# Slowest most often: rank 1 (device 1 of ");
+}
+
+#[test]
 fn an_op_that_never_ends_times_out_and_leaves_its_json() {
     let shell = Shell::loading(
         Mock::nccl().build(),

@@ -1,6 +1,4 @@
-use std::collections::BTreeSet;
-use std::path::PathBuf;
-use std::{env, fs};
+use std::fs;
 
 use serde_json::{Value, json};
 
@@ -9,7 +7,7 @@ use crate::support::{Shell, copying_nccl, cudart, driver};
 
 /// The report, whose verdict must be the exit code and whose problems must all have advice.
 #[track_caller]
-fn report(shell: &Shell, line: &str, works: bool) -> Value {
+pub fn report(shell: &Shell, line: &str, works: bool) -> Value {
     let report = shell.run(line).exits(i32::from(!works)).json();
     assert_eq!(
         (&report["version"], &report["ok"]),
@@ -26,7 +24,7 @@ fn report(shell: &Shell, line: &str, works: bool) -> Value {
     report
 }
 
-const DOCTOR: &str = "nccl-rs doctor --json";
+pub const DOCTOR: &str = "nccl-rs doctor --json";
 
 fn problems<'a>(report: &'a Value, subject: &'a str) -> impl Iterator<Item = &'a Value> {
     let problems = report["problems"].as_array().unwrap().iter();
@@ -34,7 +32,7 @@ fn problems<'a>(report: &'a Value, subject: &'a str) -> impl Iterator<Item = &'a
 }
 
 #[track_caller]
-fn has<'a>(report: &'a Value, severity: &str, subject: &'a str, words: &str) -> &'a Value {
+pub fn has<'a>(report: &'a Value, severity: &str, subject: &'a str, words: &str) -> &'a Value {
     let says = |problem: &&Value| problem["message"].as_str().unwrap().contains(words);
     let found = problems(report, subject).find(says);
     let problem = found.unwrap_or_else(|| panic!("no problem of {subject} says {words:?}"));
@@ -108,6 +106,14 @@ fn what_hangs_is_given_up_at_the_deadline() {
 }
 
 #[test]
+#[ignore = "waits for a deadline that the other probes must meet on a busy machine"]
+fn an_all_reduce_that_hangs_is_given_up() {
+    let shell = Shell::mocked(copying_nccl().define("AFTER_COPY", "stand_still()"));
+    let found = report(&shell, &format!("{DOCTOR} --timeout 5"), false);
+    has(&found, "error", "all-reduce", "the all-reduce did not end");
+}
+
+#[test]
 fn a_crash_or_one_wrong_bit_in_the_all_reduce_fails() {
     for (fault, words) in [
         ("dst[count*width-1]^=1", "1 wrong elements"),
@@ -173,6 +179,7 @@ fn misspelt_and_harmful_variables_are_named() {
         ("NCCL_P2P_DISABLE", "1", "warning", "NVLink"),
         ("NCCL_IB_DISABLE", "true", "warning", "only the digits"),
         ("NCCL_DEBUG", "1", "warning", "no level"),
+        ("NCCL_DEBUG_SUBSYS", "INTI", "warning", "INTI"),
         (
             "NCCL_SOCKET_IFNAME",
             "absent7",
@@ -292,92 +299,4 @@ fn a_rank_that_never_comes_is_named() {
         "launcher",
         "rank 1",
     );
-}
-
-fn wheel(path: &str) -> PathBuf {
-    let set = |name| {
-        env::var_os(name)
-            .filter(|value| !value.is_empty())
-            .map(PathBuf::from)
-    };
-    let cache = || set("XDG_CACHE_HOME").unwrap_or_else(|| env::home_dir().unwrap().join(".cache"));
-    let file = set("NCCL_RS_WHEELS")
-        .unwrap_or_else(|| cache().join("nccl-rs/wheels"))
-        .join(path);
-    assert!(
-        file.exists(),
-        "{} is missing: run `cargo xtask fetch`",
-        file.display()
-    );
-    file
-}
-
-const NEW_NCCL: &str = "nccl-2.32.7/nvidia/nccl/lib/libnccl.so.2";
-
-#[test]
-#[ignore = "needs the libraries of `cargo xtask fetch`, and no NVIDIA driver"]
-fn the_real_libraries_are_read_and_the_missing_driver_is_blamed() {
-    for (nccl, cudart, versions) in [
-        (NEW_NCCL, "cuda-13.5/nvidia/cu13/lib", ["2.32.7", "13.5"]),
-        (
-            "nccl-2.18.3/nvidia/nccl/lib",
-            "cuda-12.1/nvidia/cuda_runtime/lib",
-            ["2.18.3", "12.1"],
-        ),
-    ] {
-        let shell = Shell::loading(wheel(nccl), wheel(cudart)).with("LD_LIBRARY_PATH", "");
-        let found = report(&shell, DOCTOR, false);
-        let loaded = ["nccl", "cudart"].map(|name| &found[name]["loaded"]["found"]);
-        assert_eq!(
-            loaded.map(|library| library["version"].as_str().unwrap()),
-            versions
-        );
-        assert_eq!(loaded[0]["cuda"]["major"], 12);
-        has(&found, "error", "driver", "no NVIDIA driver");
-    }
-}
-
-#[test]
-#[ignore = "needs the libraries of `cargo xtask fetch`"]
-fn a_real_library_that_is_cut_short_crashes_only_the_probe() {
-    let shell = Shell::mocked(Mock::nccl()).with("WHOLE", wheel(NEW_NCCL));
-    let line = format!("head -c 5000000 $WHOLE >libnccl.so.2; NCCL_RS_LIBNCCL=$HOME {DOCTOR}");
-    let found = report(&shell, &line, false);
-    assert_eq!(found["nccl"]["loaded"]["failed"]["how"], "crashed");
-    has(&found, "error", "libnccl", "libnccl.so.2 is cut short");
-}
-
-#[test]
-#[ignore = "needs the libraries of `cargo xtask fetch`"]
-fn every_name_in_the_real_library_is_known() {
-    let library = fs::read(wheel(NEW_NCCL)).unwrap();
-    let names = memchr::memmem::find_iter(&library[..32 << 20], b"\0NCCL_").filter_map(|at| {
-        let name = std::ffi::CStr::from_bytes_until_nul(&library[at + 1..])
-            .ok()?
-            .to_str()
-            .ok()?;
-        let is_name = name
-            .bytes()
-            .all(|byte| byte == b'_' || byte.is_ascii_alphanumeric());
-        // The others are constants that its messages quote.
-        (is_name
-            && !name.ends_with('_')
-            && !name.ends_with("_INITIALIZER")
-            && !name.contains("GIN_CONNECTION_"))
-        .then_some(name)
-    });
-    let names: BTreeSet<_> = names.collect();
-    assert!(names.len() > 250);
-    let shell = names
-        .iter()
-        .fold(Shell::emulated(), |shell, name| shell.with(name, ""));
-    let found = report(&shell.with("NCCL_SOCKET_IFNAME", "lo"), DOCTOR, true);
-    let says = |problem: &&Value| problem["message"].as_str().unwrap().contains(" reads ");
-    let unknown: Vec<_> = found["problems"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .filter(says)
-        .collect();
-    assert!(unknown.is_empty(), "{unknown:?}");
 }

@@ -5,6 +5,7 @@
 mod bench;
 mod bench_files;
 mod doctor;
+mod doctor_wheels;
 #[path = "../../../tests/mock/mod.rs"]
 mod mock;
 mod support;

@@ -129,8 +129,9 @@ pub fn copying_nccl() -> Mock {
 pub fn cudart() -> Mock {
     const SOURCE: &str = concat!(
         "#define cudaDeviceGetPCIBusId idle_pci_bus_id\n#define cudaEventQuery idle_event_query\n",
+        "#define cudaEventElapsedTime idle_elapsed_time\n",
         include_str!("../../../tests/mock/cudart.c"),
-        "#undef cudaDeviceGetPCIBusId\n#undef cudaEventQuery\n",
+        "#undef cudaDeviceGetPCIBusId\n#undef cudaEventQuery\n#undef cudaEventElapsedTime\n",
         include_str!("addressed.c")
     );
     Mock::new("libcudart.so.12", SOURCE)
