@@ -11,13 +11,15 @@ fn poll(rank: &Rank) {
     }
 }
 
-/// After these the worker leaves the stream's work to its caller.
-fn attend(rank: &Rank) {
+/// After these the worker leaves the stream's work to its caller, until that uses another stream,
+/// as the buffer's drop does.
+fn attend(rank: &Rank) -> Buffer {
     let buffer = rank.buffer(&[0]);
     for _ in 0..20 {
         ok!(rank.all_reduce(&buffer));
-        poll(rank);
+        ok!(cuda!(cudaStreamSynchronize(rank.stream)));
     }
+    buffer
 }
 
 #[test]
@@ -44,7 +46,7 @@ fn a_query_returns_without_the_peer_and_the_op_goes_on_without_queries() {
     let ranks = connected(&machine);
     for count in [1, 3000].repeat(5) {
         let buffers = [0, 1].map(|rank| ranks[rank].buffer(&vec![rank as i32 + 1; count]));
-        in_parallel(&ranks, attend);
+        let _kept = in_parallel(&ranks, attend);
         ok!(ranks[0].all_reduce(&buffers[0]));
         assert!(ranks[0].is_busy());
         let (sender, ended) = mpsc::channel();
@@ -63,7 +65,7 @@ fn a_query_does_not_join_the_hang_of_silent_mode() {
     let ranks = connected(&machine);
     let buffers = [0, 1].map(|rank| ranks[rank].buffer(&vec![1; 1 + rank]));
     in_parallel(&ranks, |r| {
-        attend(r);
+        let _kept = attend(r);
         ok!(r.all_reduce(&buffers[r.rank]));
         assert!((0..1000).all(|_| r.is_busy()));
     });
@@ -75,7 +77,7 @@ fn a_query_never_runs_a_host_function() {
     let rank = &ranks(&machine)[0];
     let (sender, ran_on) = mpsc::channel();
     for _ in 0..20 {
-        attend(rank);
+        let _kept = attend(rank);
         let sender = sender.clone();
         run_on(rank.stream, move || {
             sender.send(thread::current().id()).unwrap()
