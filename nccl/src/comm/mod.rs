@@ -33,7 +33,7 @@ pub(crate) use lane::{Lane, Pending};
 pub(crate) use supervisor::Guarded;
 pub use supervisor::{Observer, Supervisor};
 pub use suspend::MemoryStats;
-pub(crate) use turn::Turn;
+pub(crate) use turn::{Brief, Issuer, Turn};
 pub(crate) use watch::Span;
 
 use crate::backoff::poll;

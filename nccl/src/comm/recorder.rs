@@ -5,7 +5,7 @@ use std::panic::Location;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
-use super::Turn;
+use super::{Issuer, Turn};
 use crate::op::{Packed, Signature};
 
 const SLOTS: usize = 1024;
@@ -59,7 +59,7 @@ impl Recorder {
     #[inline(always)]
     pub fn push_plain(
         &self,
-        _: &Turn<'_>,
+        _: &Issuer,
         (site, count, packed): (&'static Location<'static>, usize, Packed),
         number: u64,
         stream_id: u64,

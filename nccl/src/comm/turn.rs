@@ -67,17 +67,6 @@ struct Shared<'a> {
 }
 
 impl Core {
-    /// For the shortcut alone, and only while it is open: it never is on a communicator that is
-    /// suspended or shares its resources.
-    #[inline]
-    pub fn try_turn(&self) -> Option<Turn<'_>> {
-        self.gate.try_enter().map(|pass| Turn {
-            core: self,
-            shared: None,
-            pass,
-        })
-    }
-
     /// Waits for the calls of other threads to end. Fails once the communicator has, and, with an
     /// error that is not fatal, while it is suspended.
     pub fn turn(&self) -> Result<Turn<'_>> {
@@ -164,5 +153,40 @@ impl DerefMut for Turn<'_> {
     fn deref_mut(&mut self) -> &mut Issuer {
         // SAFETY: this is the only `Turn`, and it is borrowed exclusively.
         unsafe { &mut *self.core.issuer.get() }
+    }
+}
+
+/// The shortcut's turn. It fits two registers, where a `Turn` would cost each enqueue a third more.
+pub(crate) struct Brief<'a> {
+    core: &'a Core,
+    pass: Pass<'a, Error>,
+}
+
+impl<'a> Brief<'a> {
+    /// For work only while the shortcut is open: it never is on a communicator that is suspended or
+    /// shares its resources.
+    #[inline(always)]
+    pub fn take(core: &'a Core) -> Option<Self> {
+        core.gate.try_enter().map(|pass| Self { core, pass })
+    }
+
+    #[inline(always)]
+    pub fn issuer(&mut self) -> &mut Issuer {
+        // SAFETY: the pass excludes every other turn, and this one is borrowed exclusively.
+        unsafe { &mut *self.core.issuer.get() }
+    }
+
+    #[inline(always)]
+    pub fn leave(self) -> bool {
+        self.pass.leave()
+    }
+
+    #[inline(always)]
+    pub fn into_turn(self) -> Turn<'a> {
+        Turn {
+            core: self.core,
+            shared: None,
+            pass: self.pass,
+        }
     }
 }

@@ -122,7 +122,7 @@ impl Call<'_> {
         ) {
             return unsupported("NCCL has no estimate for this kind of op");
         }
-        if self.core.is_nonblocking() || self.core.config.is_nonblocking() {
+        if self.core.is_nonblocking() {
             return unsupported("NCCL has no estimates on a non-blocking communicator");
         }
         if self.stream.state.is_capturing()? {

@@ -10,7 +10,7 @@ use super::batch::{self, Issued};
 use super::issue::Launch;
 use super::signature::Packed;
 use super::{Call, Op, OpKind, shortcut};
-use crate::comm::{Core, Turn};
+use crate::comm::{Brief, Core, Issuer};
 use crate::native::{NcclFailure, Ptr, nccl};
 use crate::stream::StreamState;
 use crate::{Result, Stream};
@@ -83,10 +83,10 @@ impl Plain {
 
     /// Counts and records the op. `kind` is its own, given so that it can be a constant.
     #[inline(always)]
-    fn record(&self, kind: OpKind, core: &Core, turn: &mut Turn<'_>, stream_id: u64) {
-        let number = turn.tally.count_plain(kind, self.packed.other_rank);
+    fn record(&self, kind: OpKind, core: &Core, issuer: &mut Issuer, stream_id: u64) {
+        let number = issuer.tally.count_plain(kind, self.packed.other_rank);
         let words = (self.site, self.count, self.packed);
-        core.recorder.push_plain(turn, words, number, stream_id);
+        core.recorder.push_plain(issuer, words, number, stream_id);
     }
 }
 
@@ -148,17 +148,16 @@ impl<'a> Collected<'a> {
 fn try_shortcut(place: Place<'_>, run: &[Plain]) -> Option<Result<()>> {
     let (core, stream) = (&**place.0, &*place.1.state);
     let mut turn = shortcut::enter(core, stream)?;
-    let (libs, handle, stream_id) = (core.libs(), turn.handle(), stream.id);
+    let (libs, handle, stream_id) = (core.libs(), core.handle.0, stream.id);
     // SAFETY: takes no arguments, and is ended below.
     unsafe { nccl!(libs, ncclGroupStart()) }.ok()?;
     let last = core.recorder.last() + run.len() as u64;
-    turn.shortcut.announce(last);
-    let mut issued = Issued::new();
+    turn.issuer().shortcut.announce(last);
     let mut rest = run.iter();
     while let Some(plain) = rest.next() {
         macro_rules! issue {
             ($kind:expr) => {{
-                plain.record($kind, core, &mut turn, stream_id);
+                plain.record($kind, core, turn.issuer(), stream_id);
                 let op = core.ready.operator_of(plain.packed);
                 let launch = Launch::plain(&plain.at(place), handle, op);
                 // SAFETY: the buffers fit the op, and the turn keeps the handle live. The stream is
@@ -173,34 +172,49 @@ fn try_shortcut(place: Place<'_>, run: &[Plain]) -> Option<Result<()>> {
             OpKind::Recv => issue!(OpKind::Recv),
             kind => issue!(kind),
         };
-        if let Err(failure) = called
-            && !note(&mut issued, place, plain, &turn, failure)
-        {
-            // A batch is concluded as a whole.
-            rest.by_ref()
-                .for_each(|plain| plain.record(plain.packed.kind, core, &mut turn, stream_id));
+        if let Err(failure) = called {
+            let failed = run.len() - rest.len() - 1;
+            return Some(finish_slowly(place, run, turn, Some(failed), failure));
         }
     }
     // SAFETY: takes no arguments, and the turn keeps the handle live.
-    if let Err(failure) = unsafe { nccl!(libs, ncclGroupEnd()) } {
-        issued.note_end(&run[0].at(place), &turn, failure);
-    }
-    if !issued.is_plain_success() {
-        let calls: Vec<_> = run.iter().map(|plain| plain.at(place)).collect();
-        return Some(batch::resume(&calls, turn, issued));
-    }
-    Some(shortcut::leave(place.0, place.1, turn, last))
+    Some(match unsafe { nccl!(libs, ncclGroupEnd()) } {
+        Ok(()) => shortcut::leave(place.0, place.1, turn, last),
+        Err(failure) => finish_slowly(place, run, turn, None, failure),
+    })
 }
 
-/// Keeps the call out of the loop's memory. Returns whether to go on.
+/// Takes over after `failure`: that of the op at `failed`, with the group still open, or else that
+/// of the group's end.
 #[cold]
 #[inline(never)]
-fn note(
-    issued: &mut Issued,
-    place: Place<'_>,
-    plain: &Plain,
-    turn: &Turn<'_>,
+fn finish_slowly<'a>(
+    place: Place<'a>,
+    run: &[Plain],
+    turn: Brief<'a>,
+    failed: Option<usize>,
     failure: NcclFailure,
-) -> bool {
-    issued.note(&plain.at(place), turn, failure)
+) -> Result<()> {
+    let calls: Vec<_> = run.iter().map(|plain| plain.at(place)).collect();
+    let (core, mut turn, mut issued) = (place.0, turn.into_turn(), Issued::new());
+    let mut ended = Err(failure);
+    if let Some(failed) = failed {
+        let mut go_on = issued.note(&calls[failed], &turn, failure);
+        for (plain, call) in run.iter().zip(&calls).skip(failed + 1) {
+            // Even if it is not issued, as a batch is concluded as a whole.
+            plain.record(plain.packed.kind, core, &mut turn, place.1.state.id);
+            let launch = Launch::plain(call, turn.handle(), core.ready.operator_of(plain.packed));
+            // SAFETY: as in `try_shortcut`.
+            if go_on && let Err(failure) = unsafe { launch.native(core.libs(), plain.packed.kind) }
+            {
+                go_on = issued.note(call, &turn, failure);
+            }
+        }
+        // SAFETY: takes no arguments, and the turn keeps the handle live.
+        ended = unsafe { nccl!(core.libs(), ncclGroupEnd()) };
+    }
+    if let Err(failure) = ended {
+        issued.note_end(&calls[0], &turn, failure);
+    }
+    batch::resume(&calls, turn, issued)
 }

@@ -11,7 +11,7 @@ use nccl_sys::{ncclAvg, ncclMax, ncclMin, ncclProd, ncclRedOp_t, ncclSum};
 use super::batch::Issued;
 use super::issue::Launch;
 use super::{Call, OpKind, Packed, batch, member};
-use crate::comm::{Core, Lane, Turn};
+use crate::comm::{Brief, Core, Lane, Turn};
 use crate::native::{Context, Epoch, NcclFailure};
 use crate::stream::StreamState;
 use crate::{ReduceOp, ReductionKind, Result, Stream};
@@ -82,17 +82,15 @@ impl Call<'_> {
             return None;
         }
         let mut turn = enter(core, stream)?;
-        let number = turn.tally.count_plain(signature.kind, signature.other_rank);
+        let issuer = turn.issuer();
+        let number = issuer
+            .tally
+            .count_plain(signature.kind, signature.other_rank);
         let words = (signature.site, signature.count, signature.pack());
-        let sequence = core
-            .recorder
-            .push_plain(&turn, words, number, turn.shortcut.stream_id);
-        turn.shortcut.announce(sequence);
-        let launch = Launch::plain(
-            self,
-            turn.handle(),
-            core.ready.operator_of(signature.pack()),
-        );
+        let sequence = core.recorder.push_plain(issuer, words, number, stream.id);
+        issuer.shortcut.announce(sequence);
+        let op = core.ready.operator_of(signature.pack());
+        let launch = Launch::plain(self, core.handle.0, op);
         // SAFETY: the buffers fit the op, and the turn keeps the handle live. The stream is on the
         // communicator's device, which is current.
         if let Err(failure) = unsafe { launch.native(core.libs(), signature.kind) } {
@@ -104,13 +102,13 @@ impl Call<'_> {
 
 /// The turn, with the lane of `stream` as its shortcut and the communicator's device current.
 #[inline(always)]
-pub(super) fn enter<'a>(core: &'a Core, stream: &StreamState) -> Option<Turn<'a>> {
+pub(super) fn enter<'a>(core: &'a Core, stream: &StreamState) -> Option<Brief<'a>> {
     if !core.ready.epoch.is_current() || !stream.is_usable() {
         return None;
     }
-    let mut turn = core.try_turn()?;
-    if turn.shortcut.stream_id != stream.id {
-        let issuer = &mut *turn;
+    let mut turn = Brief::take(core)?;
+    let issuer = turn.issuer();
+    if issuer.shortcut.stream_id != stream.id {
         recall(&mut issuer.shortcut, &mut issuer.recent, stream.id)?;
     }
     let mut current = MaybeUninit::uninit();
@@ -127,10 +125,10 @@ pub(super) fn enter<'a>(core: &'a Core, stream: &StreamState) -> Option<Turn<'a>
 pub(super) fn leave(
     core: &Arc<Core>,
     stream: &Stream,
-    turn: Turn<'_>,
+    mut turn: Brief<'_>,
     sequence: u64,
 ) -> Result<()> {
-    turn.shortcut.count_unwatched(sequence);
+    turn.issuer().shortcut.count_unwatched(sequence);
     if turn.leave() {
         Ok(())
     } else {
@@ -163,8 +161,8 @@ pub(super) fn open(turn: &mut Turn<'_>, lane: Arc<Lane>) {
 /// By value, so that the call is laid out in memory only if this is reached.
 #[cold]
 #[inline(never)]
-fn finish_slowly<'a>(call: Call<'a>, turn: Turn<'a>, failure: NcclFailure) -> Result<()> {
-    let mut issued = Issued::new();
+fn finish_slowly<'a>(call: Call<'a>, turn: Brief<'a>, failure: NcclFailure) -> Result<()> {
+    let (turn, mut issued) = (turn.into_turn(), Issued::new());
     issued.note(&call, &turn, failure);
     batch::resume(&[call], turn, issued)
 }

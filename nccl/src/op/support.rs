@@ -53,7 +53,7 @@ impl Call<'_> {
             "the op's memory",
         )?;
         // NCCL would leave the blocking one in progress for good.
-        if self.core.config.is_nonblocking() != first.core.config.is_nonblocking() {
+        if self.core.is_nonblocking() != first.core.is_nonblocking() {
             return Err(Error::invalid(
                 "a group cannot mix blocking and non-blocking communicators",
             ));
