@@ -6,7 +6,11 @@ mod rig;
 pub use job::{Job, Layout, Outcome, Rank};
 pub use rig::{PATIENCE, Rig, eventually, expect_error};
 
-/// Runs the README's programs as doctests.
+/// Runs the manual's programs as doctests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/profiler.md")]
+struct Profiler;

@@ -48,3 +48,7 @@ pub use norm::{clip_gradient_norm, gradient_norm};
 pub use port::recover;
 pub use shard::{shard, shard_range};
 pub use sync::{Backend, CpuStaging, Distributed, GradientSynchronizer, Nccl, Single};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/candle.md")]
+struct Manual;

@@ -58,3 +58,7 @@ pub use stream::CudarcStream;
 pub fn config() -> nccl::Config {
     nccl::Config::default().watch_each_op(true)
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/cudarc.md")]
+struct Manual;

@@ -27,6 +27,16 @@
 //! One thing is assumed and cannot be checked by one rank: **the ranks agree**. They issue the
 //! same operations in the same order, with the same count, type, operator and root. The emulator
 //! reports ranks that do not.
+//!
+//! | For | See |
+//! |---|---|
+//! | Element types chosen at run time | [`DynBuffer`], [`DynSlice`] |
+//! | A framework's own streams, memory and communicators | [`Stream::from_raw`], [`DeviceSlice::from_raw_parts`], [`Communicator::from_raw`] |
+//! | Data, tensor and pipeline axes | [`Mesh`] |
+//! | CUDA graphs | [`Capture`] |
+//! | Registered memory and one-sided ops | [`Communicator::register`], [`Window`] |
+//! | NCCL's settings | [`Config`], [`OpConfig`], [`Settings`] |
+//! | Time on the device | [`Profiler`] |
 
 mod backoff;
 mod comm;
@@ -50,24 +60,34 @@ mod sync;
 mod version;
 mod watchdog;
 
-pub use comm::*;
-pub use config::*;
-pub use device::*;
-pub use element::*;
+pub use comm::{Communicator, FlightRecord, MemoryStats, Observer, OpRecord, Supervisor};
+pub use config::{Config, CtaPolicy, GraphUsage, HostCft, HostNvls, OpConfig, VendorValue};
+pub use device::{Device, DeviceMemory};
+pub use element::{
+    AnyElement, DataType, Dyn, DynBuffer, DynSlice, DynSliceMut, Element, F8E4M3, F8E5M2,
+};
 pub use error::{Error, ErrorKind, Result};
-pub use graph::*;
+pub use graph::{Capture, Graph};
 #[cfg(feature = "half")]
 pub use half::{bf16, f16};
-pub use id::*;
-pub use kernel::*;
-pub use memory::*;
-pub use mesh::*;
+pub use id::UniqueId;
+pub use kernel::{Grid, Kernel, LoadedKernel};
+pub use memory::{
+    DeviceBuffer, DeviceSlice, DeviceSliceMut, PinnedBuffer, Released, Window, WindowFlags,
+    register_windows,
+};
+pub use mesh::{Mesh, MeshShape};
 #[cfg(feature = "emu")]
 pub use nccl_emu as emu;
-pub use op::*;
-pub use profile::*;
-pub use reduction::*;
-pub use runtime::*;
-pub use settings::*;
-pub use stream::*;
+pub use op::{Op, OpKind, estimate, group};
+#[cfg(feature = "json")]
+pub use profile::merge_chrome_traces;
+pub use profile::{Profile, Profiler, Region, Timestamp, Timings};
+pub use reduction::{PreMulSum, ReduceOp, Reduction, ReductionKind};
+pub use runtime::Runtime;
+pub use settings::{
+    Algorithm, Choice, DebugLevel, Interfaces, Parameter, ParameterValue, Protocol, Settings,
+    Subsystem,
+};
+pub use stream::{Event, EventFuture, Overlap, Stream};
 pub use version::Version;
