@@ -53,7 +53,8 @@ impl Communicator {
     /// dropped, or later if a graph has captured it or a call is stuck in NCCL.
     ///
     /// The handle is never destroyed, aborted or revoked. So a timeout or an [`abort`](Self::abort)
-    /// fails the waits here, but the kernels run on until the owner stops them.
+    /// fails the waits here, but the kernels run on until the owner stops them. For the same reason,
+    /// a split or shrink that would share its resources is refused.
     ///
     /// # Errors
     ///
@@ -63,7 +64,8 @@ impl Communicator {
     ///
     /// As for `from_raw`, except that the owner may use the communicator: never during a call on the
     /// result or while that has it suspended, and not to revoke, suspend, shrink or free it until
-    /// `owner` is dropped.
+    /// `owner` is dropped. A call that has timed out or been aborted may still be inside NCCL, so it
+    /// lasts until then too.
     pub unsafe fn from_raw_borrowed(
         runtime: &Runtime,
         raw: *mut c_void,
@@ -132,6 +134,9 @@ unsafe fn adopt(
         keeper,
         ..Terms::new(config, false)
     };
+    // Nothing tells what children it has had.
+    terms.kin.iter().for_each(|kin| kin.note_sharing());
+    libs.encryption.freeze();
     let comm = ManuallyDrop::into_inner(newborn).adopt(place, Arc::new(config.clone()), terms)?;
     if let Ok(mut turn) = comm.core.turn() {
         turn.suspended =

@@ -35,6 +35,11 @@ pub(super) fn derive(
     let subject = format!("{} on {}", how.name(), parent.name());
     let refuse = |error: Error| error.during(&subject);
     config.to_raw(parent.libs().version).map_err(refuse)?;
+    if parent.is_borrowed() && how.shares(&parent.config) {
+        return Err(refuse(Error::invalid(
+            "the communicator is borrowed and would share its resources, so stopping the new one would end its owner's ops unnoticed",
+        )));
+    }
     // NCCL may deadlock if the parent has ops outstanding.
     parent.drain_with_kin().map_err(refuse)?;
 
@@ -61,6 +66,8 @@ fn derive_child(
     // Under a non-blocking parent, a thread of NCCL's writes this after the call has returned.
     let slot = AtomicPtr::new(ptr::null_mut());
     let mut turn = parent.turn()?;
+    let kin = parent.kin.clone().filter(|_| how.shares(&parent.config));
+    kin.iter().for_each(|kin| kin.note_sharing());
     parent.self_timed.store(true, Ordering::Relaxed);
     let edge = u64::from(matches!(how, Derivation::Split { .. }));
     parent.split_edges.fetch_add(edge, Ordering::Relaxed);
@@ -136,11 +143,6 @@ fn derive_child(
         device,
     };
     outcome?;
-    let shares = match how {
-        Derivation::Split { .. } => parent.config.shares_with_splits(),
-        Derivation::Shrink { .. } => parent.config.shares_with_shrinks(),
-    };
-    let kin = parent.kin.clone().filter(|_| shares);
     // The abort of a child that is dropped here also stops a parent that it shares with.
     let (nonblocking, place) = (newborn.settle(Ok(()), &config))
         .and_then(|nonblocking| Ok((nonblocking, newborn.place(family)?)))
@@ -158,6 +160,13 @@ fn derive_child(
 }
 
 impl Derivation {
+    fn shares(&self, parent: &Config) -> bool {
+        match self {
+            Self::Split { .. } => parent.shares_with_splits(),
+            Self::Shrink { .. } => parent.shares_with_shrinks(),
+        }
+    }
+
     fn name(&self) -> &'static str {
         match self {
             Self::Split { .. } => "split",

@@ -21,8 +21,9 @@ impl Communicator {
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](ErrorKind::Unsupported) before NCCL 2.29, or if `NCCL_COMM_ID` is set. If NCCL
-    /// fails, this communicator does.
+    /// [`Unsupported`](ErrorKind::Unsupported) before NCCL 2.29, or if `NCCL_COMM_ID` is set.
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) if this communicator has ever
+    /// [shared its resources](Config::split_share). If NCCL fails, this communicator does.
     #[doc(alias = "ncclCommGetUniqueId")]
     pub fn grow_id(&self) -> Result<UniqueId> {
         let ready = || {
@@ -38,6 +39,7 @@ impl Communicator {
         // NCCL sends the id to the first and the last rank.
         self.core.call_with_peers("grow_id", |core, turn| {
             turn.expect_active()?;
+            turn.expect_never_shared()?;
             if let Some(id) = invitation(turn)? {
                 return Ok(id);
             }
@@ -63,7 +65,8 @@ impl Communicator {
     ///
     /// [`Unsupported`](ErrorKind::Unsupported) before NCCL 2.29.
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) unless `size` is above this communicator's and
-    /// at most 1048576. Other failures are as for [`split`](Self::split).
+    /// at most 1048576, or if it has ever shared its resources. Other failures are as for
+    /// [`split`](Self::split).
     #[doc(alias = "ncclCommGrow")]
     pub fn grow(&self, id: &UniqueId, size: usize, config: &Config) -> Result<Self> {
         let parent = &self.core;
@@ -134,6 +137,7 @@ fn grow_child(
     parent.context().adopt_thread()?;
     let mut raw = config.to_raw(libs.version)?;
     let mut turn = parent.turn()?;
+    turn.expect_never_shared()?;
     let own = invitation(&turn)?;
     if own.is_some_and(|own| own != id) {
         return Err(Error::invalid(

@@ -1,11 +1,12 @@
 //! Communicators that share resources. NCCL gives them one abort flag and counts them as one, so
 //! they fail together, and one thread at a time may call any of them.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 use std::time::Instant;
 
-use super::Core;
+use super::{Core, Turn};
 use crate::backoff::pause_after;
 use crate::sync::{Mutex, MutexGuard, lock};
 use crate::{Error, Result};
@@ -16,6 +17,8 @@ pub(super) struct Kin {
     /// The thread that is calling, and how many members' turns it holds for its group.
     caller: Mutex<Option<(ThreadId, usize)>>,
     stopping: Mutex<()>,
+    /// NCCL may have made a child that shares. Set under a member's turn, or before it has one.
+    has_shared: AtomicBool,
 }
 
 #[derive(Default)]
@@ -35,6 +38,10 @@ impl Kin {
         members.cores.retain(|core| core.strong_count() > 0);
         members.cores.push(Arc::downgrade(core));
         members.failure.clone().map_or(Ok(()), Err)
+    }
+
+    pub fn note_sharing(&self) {
+        self.has_shared.store(true, Relaxed);
     }
 
     /// Those whose handle is not freed.
@@ -117,6 +124,20 @@ impl Core {
         match &self.kin {
             Some(kin) if kin.members().len() > 1 => Err(Error::invalid(
                 "the communicator shares its resources with another, which must be closed first",
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Turn<'_> {
+    /// Sharing outlasts the child in NCCL. The parent stays marked, so a grow would give the larger
+    /// communicator its proxy, whose tables have the old size. And what a closed member has freed
+    /// stays on the common list of memory, so a suspend would unmap it again.
+    pub(super) fn expect_never_shared(&self) -> Result<()> {
+        match &self.core().kin {
+            Some(kin) if kin.has_shared.load(Relaxed) => Err(Error::invalid(
+                "the communicator shares its resources or has done so, after which NCCL cannot do this safely",
             )),
             _ => Ok(()),
         }

@@ -20,6 +20,9 @@ impl Communicator {
     /// Does what [`abort`](Self::abort) does, and waits until this rank's kernels have stopped. The
     /// communicator stays fit for [`shrink_after_failure`](Self::shrink_after_failure).
     ///
+    /// If it is non-blocking, or a call is stuck in NCCL, it is aborted instead. It then cannot shrink,
+    /// and only [`recover`](crate::Stream::recover) is sure to wait for its kernels.
+    ///
     /// # Errors
     ///
     /// [`Unsupported`](ErrorKind::Unsupported) before NCCL 2.28.7, and

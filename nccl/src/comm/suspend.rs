@@ -49,22 +49,25 @@ impl Communicator {
     /// NCCL then waits for all other work on the device. Resume it before closing it, as NCCL may
     /// otherwise leak the rest of its memory.
     ///
+    /// A framework's own graph that captured its ops cannot be refused here, and must not be launched
+    /// meanwhile. No stream of the device may be capturing, as CUDA then refuses NCCL's wait.
+    ///
     /// # Errors
     ///
     /// As for [`memory_stats`](Self::memory_stats). `InvalidArgument` if the communicator is suspended
-    /// already, or shares its resources. If NCCL fails, or a rank does not come within the timeout,
-    /// the communicator fails.
+    /// already, or has ever [shared its resources](crate::Config::split_share). If NCCL fails, or a
+    /// rank does not come within the timeout, the communicator fails.
     #[doc(alias = "ncclCommSuspend")]
     pub fn suspend(&self) -> Result<()> {
         let core = &self.core;
         let ready = || {
             core.libs().epoch.check()?;
             require!(core.libs(), ncclCommSuspend)?;
-            core.expect_no_kin()?;
             core.drain()
         };
         ready().map_err(|error| self.during("suspend", error))?;
         core.call_with_peers("suspend", |core, turn| {
+            turn.expect_never_shared()?;
             if statistic(turn, ncclStatGpuMemSuspended)? != 0 {
                 return Err(Error::invalid("the communicator is suspended already"));
             }

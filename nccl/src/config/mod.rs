@@ -17,7 +17,7 @@ mod op;
 mod raw;
 mod vendor;
 
-use std::ffi::{CString, NulError};
+use std::ffi::{CString, NulError, c_int};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -192,6 +192,7 @@ impl Config {
         /// Whether the communicators that are split from this one share its buffers and threads,
         /// which saves memory. They then count as one: their calls take turns, ops cost as much as in
         /// a group, and **all fail when one does**, even if that is only its `close` timing out.
+        /// None of them can ever grow or be suspended.
         #[doc(alias = "splitShare")]
         split_share: bool;
         /// The same for [`shrink`](crate::Communicator::shrink). Needs NCCL 2.27.
@@ -201,11 +202,11 @@ impl Config {
         /// the device's other communicators that set it. Needs NCCL 2.31.
         #[doc(alias = "launchOrderImplicit")]
         implicit_launch_order: bool;
-        /// The number of contexts for one-sided ops; 1 by default, and 0 turns them off. Needs
-        /// NCCL 2.29.
+        /// The number of contexts for one-sided ops, up to 1024; 1 by default, and 0 turns them off.
+        /// Needs NCCL 2.29.
         #[doc(alias = "numRmaCtx")]
         rma_contexts: u32;
-        /// The number of signals in each such context; 1 by default. Needs NCCL 2.31.
+        /// The number of signals in each such context, up to 65536; 1 by default. Needs NCCL 2.31.
         #[doc(alias = "numRmaSig")]
         rma_signals: u32;
         /// Whether signals are set up at init, so that they work before any window is registered.
@@ -249,28 +250,29 @@ impl Config {
 
     /// Whether a communicator made now with this config is non-blocking.
     pub(crate) fn is_nonblocking(&self) -> bool {
-        !overridden("NCCL_COMM_BLOCKING")
-            .or(self.blocking)
-            .unwrap_or(true)
+        match number("NCCL_COMM_BLOCKING") {
+            Some(blocking @ (0 | 1)) => blocking == 0,
+            _ => self.blocking == Some(false),
+        }
     }
 
     /// Whether splits may share resources. Taking a communicator to share when it does not is safe.
     pub(crate) fn shares_with_splits(&self) -> bool {
         self.split_share == Some(true)
-            || overridden("NCCL_COMM_SPLIT_SHARE_RESOURCES") == Some(true)
+            || number("NCCL_COMM_SPLIT_SHARE_RESOURCES").is_some_and(|share| share != 0)
     }
 
     pub(crate) fn shares_with_shrinks(&self) -> bool {
         self.shrink_share == Some(true)
-            || overridden("NCCL_COMM_SHRINK_SHARE_RESOURCES") == Some(true)
+            || number("NCCL_COMM_SHRINK_SHARE_RESOURCES").is_some_and(|share| share != 0)
     }
 }
 
-/// The switch that NCCL reads from `variable` in place of a field.
-fn overridden(variable: &str) -> Option<bool> {
-    match std::env::var(variable).ok()?.trim().parse::<u8>() {
-        Ok(0) => Some(false),
-        Ok(1) => Some(true),
-        _ => None,
-    }
+/// The number that NCCL reads from `variable` in place of a field. It parses as C does, so `0x1` and
+/// `1 # on` are 1, and any word is 0.
+fn number(variable: &str) -> Option<c_int> {
+    let text = std::env::var_os(variable).filter(|text| !text.is_empty())?;
+    let text = CString::new(text.into_encoded_bytes()).ok()?;
+    // SAFETY: the text ends in a NUL, and the end pointer may be null.
+    Some(unsafe { libc::strtol(text.as_ptr(), std::ptr::null_mut(), 0) } as c_int)
 }

@@ -14,6 +14,9 @@ const MAX: u32 = c_int::MAX as u32;
 pub(super) const ANY: RangeInclusive<u32> = 0..=MAX;
 pub(super) const POSITIVE: RangeInclusive<u32> = 1..=MAX;
 pub(super) const CLUSTER_SIZES: RangeInclusive<u32> = 0..=8;
+/// NCCL sets no limits. It allocates for each at init, and aborts the process if it cannot.
+const RMA_CONTEXTS: RangeInclusive<u32> = 0..=1024;
+const RMA_SIGNALS: RangeInclusive<u32> = 0..=65536;
 
 impl Config {
     /// The result points into `self`, and NCCL keeps the pointer to the name.
@@ -53,11 +56,11 @@ impl Config {
                 self.nvlink_centric_scheduling,
             )?,
             graphUsageMode: field("graph_usage", 29, self.graph_usage.map(|it| it as u32), ANY)?,
-            numRmaCtx: field("rma_contexts", 29, self.rma_contexts, ANY)?,
+            numRmaCtx: field("rma_contexts", 29, self.rma_contexts, RMA_CONTEXTS)?,
             maxP2pPeers: field("max_p2p_peers", 30, self.max_p2p_peers, POSITIVE)?,
             graphStreamOrdering: switch("graph_stream_ordering", 30, self.graph_stream_ordering)?,
             launchOrderImplicit: switch("implicit_launch_order", 31, self.implicit_launch_order)?,
-            numRmaSig: field("rma_signals", 31, self.rma_signals, ANY)?,
+            numRmaSig: field("rma_signals", 31, self.rma_signals, RMA_SIGNALS)?,
             rmaEagerInit: switch("rma_eager_init", 31, self.rma_eager_init)?,
             hostCftMode: field("host_cft", 31, self.host_cft.map(|it| it as u32), ANY)?,
             nvlsHostMode: field("host_nvls", 32, self.host_nvls.map(|it| it as u32), ANY)?,

@@ -2,11 +2,12 @@ use std::ptr;
 use std::sync::Arc;
 
 use nccl::ErrorKind::{Aborted, InvalidArgument};
+use nccl::emu::Machine;
 use nccl::{Communicator, Config, Runtime};
 use nccl_sys::{Api, ncclComm_t, ncclSuccess};
 use nccl_workspace::{Rig, expect_error};
 
-use super::on_each;
+use super::{brief, on_each};
 
 /// Two ranks that C code has made on a rig's devices, and the functions that it calls.
 fn foreign() -> (Rig, Api, [ncclComm_t; 2]) {
@@ -79,6 +80,49 @@ fn a_borrowed_communicator_survives_an_abort_and_releases_its_owner() {
     assert_eq!(
         raw.map(|raw| unsafe { api.ncclCommDestroy.unwrap()(raw) }),
         [ncclSuccess; 2]
+    );
+}
+
+/// Aborting such a child would end the owner's kernels as if they had finished.
+#[test]
+fn a_borrowed_communicator_gives_no_child_its_resources() {
+    let (rig, api, raw) = foreign();
+    let config = brief().split_share(true).shrink_share(true);
+    // SAFETY: each is live until it is destroyed below. Taking one to share only refuses more.
+    let comms = raw.map(|raw| unsafe {
+        Communicator::from_raw_borrowed(&rig.runtime, raw.cast(), (), &config).unwrap()
+    });
+    let split = comms[0].split(Some(0), 0, &config).map(drop);
+    for refused in [split, comms[0].shrink(&[1], &config).map(drop)] {
+        expect_error(refused, InvalidArgument, &["borrowed", "share"]);
+    }
+    expect_error(comms[0].suspend(), InvalidArgument, &["has done so"]);
+    assert!(comms.iter().all(|comm| comm.check().is_ok()));
+    drop(comms);
+    // SAFETY: nothing borrows them any more.
+    let destroyed = raw.map(|raw| unsafe { api.ncclCommDestroy.unwrap()(raw) });
+    assert_eq!(destroyed, [ncclSuccess; 2]);
+}
+
+#[test]
+fn a_key_comes_too_late_for_an_adopted_communicator() {
+    let machine = Machine::new(1).unwrap();
+    let runtime = Runtime::on_emulator(&machine).unwrap();
+    let (device, mut raw) = (machine.ordinals().start, ptr::null_mut());
+    // SAFETY: the emulator implements each symbol as NCCL declares it, and the handle is adopted once.
+    let _comm = unsafe {
+        let api = Api::from_fn(|name| machine.symbol(name));
+        assert_eq!(
+            api.ncclCommInitAll.unwrap()(&mut raw, 1, &device),
+            ncclSuccess
+        );
+        Communicator::from_raw(&runtime, raw.cast(), &Config::default()).unwrap()
+    };
+    let key = "k".repeat(32);
+    expect_error(
+        runtime.encrypt_sockets(&key),
+        InvalidArgument,
+        &["too late"],
     );
 }
 

@@ -218,9 +218,14 @@ fn a_value_that_nccl_would_refuse_or_ignore_is_named() {
         &["from 0 to 8"],
     );
     expect_error(
-        spy.init(&config().rma_signals(u32::MAX)),
+        spy.init(&config().rma_signals(65537)),
         InvalidArgument,
         &["rma_signals"],
+    );
+    expect_error(
+        spy.init(&config().rma_contexts(1025)),
+        InvalidArgument,
+        &["rma_contexts"],
     );
     expect_error(
         spy.init(&unordered(config())),

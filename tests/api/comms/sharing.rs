@@ -5,7 +5,7 @@ use nccl::emu::{Machine, Pose};
 use nccl::{Communicator, Config, ReduceOp::Sum, group};
 use nccl_workspace::{Job, Rig, eventually, expect_error};
 
-use super::{on_each, silent};
+use super::{brief, on_each, silent};
 
 fn family(pose: Pose, share: bool) -> (Rig, Vec<Communicator>) {
     let rig = silent(2, pose, &Config::default().split_share(share));
@@ -43,6 +43,20 @@ fn sharing_that_the_environment_turns_on_is_noticed() {
             .split(Some(0), 0, &Config::default())?
             .unwrap()
             .abort();
+        expect_error(parent.check(), Aborted, &["shares its resources"]);
+        Ok(())
+    });
+}
+
+/// NCCL takes any number but 0, in C's syntax, and ignores what follows it.
+#[test]
+fn the_environments_switch_is_read_as_nccl_reads_it() {
+    let job = Job::new(1).emulator(Machine::new);
+    let job = job.env("NCCL_COMM_SPLIT_SHARE_RESOURCES", "0x2 # saves memory");
+    job.run(|rank| {
+        let parent = rank.connect(&Config::default())?;
+        let child = parent.split(Some(0), 0, &Config::default())?;
+        child.unwrap().abort();
         expect_error(parent.check(), Aborted, &["shares its resources"]);
         Ok(())
     });
@@ -86,19 +100,36 @@ fn a_call_on_the_parent_waits_for_one_on_the_child() {
 }
 
 #[test]
-fn suspending_and_salvaging_wait_until_the_children_are_closed() {
+fn salvaging_waits_until_the_children_are_closed() {
     let (rig, children) = family(Pose::Latest, true);
-    let shrunk = rig.comms[0].shrink_after_failure(&[1], &Config::default());
-    for refused in [rig.comms[0].suspend(), shrunk.map(drop)] {
-        expect_error(refused, InvalidArgument, &["shares its resources"]);
-    }
+    let shrink = || rig.comms[0].shrink_after_failure(&[1], &Config::default());
+    expect_error(shrink(), InvalidArgument, &["shares its resources"]);
     children
         .into_iter()
         .for_each(|child| child.close().unwrap());
-    on_each(&rig.comms, |comm| {
-        comm.suspend().and_then(|()| comm.resume()).unwrap()
-    });
+    assert_eq!(shrink().unwrap().size(), 1);
+}
+
+#[test]
+fn what_has_ever_shared_is_neither_suspended_nor_grown() {
+    let (rig, children) = family(Pose::Latest, true);
+    let id = rig.runtime.unique_id().unwrap();
+    let refuses = |comm: &Communicator| {
+        let grown = comm.grow(&id, 3, &brief()).map(drop);
+        for refused in [grown, comm.grow_id().map(drop), comm.suspend()] {
+            expect_error(refused, InvalidArgument, &["shares its resources"]);
+        }
+    };
+    rig.comms.iter().chain(&children).for_each(refuses);
+    children
+        .into_iter()
+        .for_each(|child| child.close().unwrap());
+    rig.comms.iter().for_each(refuses);
     rig.assert_works(&rig.comms);
+
+    let childless = silent(1, Pose::Latest, &Config::default().split_share(true));
+    let comm = &childless.comms[0];
+    comm.suspend().and_then(|()| comm.resume()).unwrap();
 }
 
 #[test]
