@@ -119,7 +119,7 @@ pub struct Args {
     /// NCCL's use of thread blocks: 0 its default, 1 for efficiency, 2 none
     #[arg(short = 'x', long = "cta_policy", alias = "cta-policy", value_name = "0-2", value_parser = within(0, 2))]
     pub cta_policy: Option<usize>,
-    /// How long the init or an op may take; 0 for no limit
+    /// How long the init, or one wait for enqueued iterations, may take; 0 for no limit
     #[arg(short = 'T', long, value_name = "SECONDS", default_value = "0", value_parser = within(0, MAX_ITERATIONS))]
     pub timeout: usize,
     /// Start the buffers at this element
@@ -201,9 +201,15 @@ impl Args {
         Ok(())
     }
 
-    /// The flags on which processes must agree, or NCCL would be given ops that do not match.
+    /// The flags on which processes must agree, or their ops or their samples would not match.
     pub fn shared(&self) -> String {
-        let choices = (self.collective, self.op, self.datatype, self.root);
+        let choices = (
+            self.collective,
+            self.op,
+            self.datatype,
+            self.root,
+            self.cta_policy,
+        );
         let sizes = (self.bytes(), self.stepbytes, self.stepfactor, self.unalign);
         let loops = [
             self.iters,
@@ -218,6 +224,7 @@ impl Args {
             self.blocking,
             self.cudagraph,
             self.local_register,
+            self.per_iter_timing,
         ];
         format!("{choices:?} {sizes:?} {loops:?} {modes:?}")
     }

@@ -30,6 +30,18 @@ struct Run {
     args: Vec<String>,
     results: Vec<Measured>,
     nccl_rs: Option<Ours>,
+    #[serde(default)]
+    config: Value,
+}
+
+/// nccl-tests lists only the first device of each process.
+fn ranks_of_nccl_tests(config: &Value) -> Option<u64> {
+    let processes = config["devices"].as_array()?;
+    let group = &processes.first()?["group"];
+    let members = processes.iter().filter(|one| one["group"] == *group);
+    (members.count() as u64)
+        .checked_mul(config["nthreads"].as_u64()?)?
+        .checked_mul(config["ngpus"].as_u64()?)
 }
 
 #[derive(Deserialize)]
@@ -45,7 +57,7 @@ struct Format {
 #[derive(Deserialize)]
 struct Ours {
     emulated: bool,
-    ranks: usize,
+    ranks: u64,
 }
 
 #[derive(Deserialize)]
@@ -136,10 +148,12 @@ impl Baseline {
                 on(emulated)
             ));
         }
-        if let Some(ours) = run.nccl_rs.filter(|ours| ours.ranks != shared.ranks) {
+        let ranks = run.nccl_rs.map(|ours| ours.ranks);
+        let ranks = ranks.or_else(|| ranks_of_nccl_tests(&run.config));
+        if let Some(ranks) = ranks.filter(|&ranks| ranks != shared.ranks as u64) {
             baseline.caveats.push(format!(
-                "the number of ranks was {}, and is now {}",
-                ours.ranks, shared.ranks
+                "the number of ranks was {ranks}, and is now {}",
+                shared.ranks
             ));
         }
         Ok(baseline)

@@ -17,20 +17,21 @@ use crate::{text, variables};
 pub const FORMAT: u64 = 1;
 
 /// Like nccl-tests, it never overwrites an earlier result.
-pub fn create(path: &Path) -> io::Result<(File, PathBuf)> {
+pub fn reserve(path: &Path) -> io::Result<PathBuf> {
     let (mut name, mut taken) = (path.to_owned(), 0u64);
     loop {
         match File::create_new(&name) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                 name = path.with_added_extension(taken.to_string())
             }
-            created => return Ok((created?, name)),
+            created => return created.map(|_| name),
         }
         taken += 1;
     }
 }
 
-/// What is known before the first measurement. nccl-tests writes its booleans as strings.
+/// What is known before the first measurement, and all that a killed run leaves.
+/// nccl-tests writes its booleans as strings.
 pub fn opening(team: &Team, args: &Args) -> Value {
     let shareable = variables::of_process()
         .into_iter()
@@ -70,6 +71,8 @@ pub fn opening(team: &Team, args: &Args) -> Value {
         "env": Vec::from_iter(shareable.map(|(name, value)| format!("{name}={value}"))),
         "nccl_version": version_code(team),
         "config": config,
+        "results": [],
+        "errors": ["the run did not finish"],
     })
 }
 
@@ -87,7 +90,7 @@ pub fn close(
     document["out_of_bounds"] =
         json!({ "count": totals.errors, "okay": (totals.errors == 0).to_string() });
     document["average_bus_bandwidth"] = json!({ "bandwidth": totals.mean_busbw(), "okay": fast });
-    document["errors"] = Vec::from_iter(error).into();
+    document["errors"] = Vec::from_iter(error.as_deref().map(variables::conceal)).into();
     document["end_time"] = text::now().into();
     document["nccl_rs"]["peak_bw"] = peak.into();
 }

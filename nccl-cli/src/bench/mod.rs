@@ -10,6 +10,7 @@ mod baseline;
 mod case;
 mod chart;
 mod data;
+mod file;
 mod json;
 mod member;
 mod memory;
@@ -212,9 +213,7 @@ fn measure(
                 output.iter().for_each(|output| output.begin_row(&case));
                 let mut figures = |in_place| -> Result<Figures> {
                     seed += 1;
-                    let own = worker::on_threads(members, args, |worker| {
-                        worker.measure(&case, in_place, seed)
-                    })?;
+                    let own = worker::sample(members, args, &case, in_place, seed)?;
                     let samples: Vec<_> = gather(&team.job, &own)?.into_iter().flatten().collect();
                     Ok(Figures::of(&case, &samples, args))
                 };

@@ -1,6 +1,5 @@
 //! All that rank 0 prints and writes.
 
-use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::PathBuf;
 
@@ -14,7 +13,7 @@ use super::baseline::Baseline;
 use super::case::{Case, Sweep};
 use super::row::{Row, Totals};
 use super::team::Team;
-use super::{Args, Plan, json, memory, plot, table};
+use super::{Args, Plan, file, json, memory, plot, table};
 use crate::text::{bytes, plain};
 
 pub struct Output<'a> {
@@ -23,7 +22,7 @@ pub struct Output<'a> {
     program: String,
     peak: Peak,
     baseline: Option<Baseline>,
-    json: Option<(File, PathBuf, Value)>,
+    json: Option<(PathBuf, Value)>,
     /// On standard error, if that is a terminal. It is drawn only between measurements.
     progress: ProgressBar,
     rows: Vec<Row>,
@@ -40,19 +39,8 @@ impl<'a> Output<'a> {
         let baseline = baseline.transpose()?;
         if let Some(path) = &args.plot {
             plot::check(plan.sweeps.len())?;
-            File::options()
-                .append(true)
-                .create(true)
-                .open(path)
-                .with_context(|| format!("cannot write {path:?}"))?;
+            file::check(path)?;
         }
-        let json = args
-            .output_file
-            .as_ref()
-            .map(|path| json::create(path).with_context(|| format!("cannot write {path:?}")));
-        let json = json
-            .transpose()?
-            .map(|(file, path)| (file, path, json::opening(team, args)));
         let peak = match args.peak {
             Some(given) => (given, None),
             None => memory::copy_bandwidth(&team.devices[0], plan.room)
@@ -60,6 +48,12 @@ impl<'a> Output<'a> {
         };
         let rows = (plan.sweeps.len() * plan.sizes.len()) as u64;
         let style = ProgressStyle::with_template("{bar:30} {pos}/{len} rows, {elapsed}  {msg}")?;
+        let json = args.output_file.as_ref().map(|path| -> Result<_> {
+            let path = json::reserve(path).with_context(|| format!("cannot write {path:?}"))?;
+            let document = json::opening(team, args);
+            file::replace(&path, &format!("{document}\n"))?;
+            Ok((path, document))
+        });
         let output = Self {
             args,
             team,
@@ -72,7 +66,7 @@ impl<'a> Output<'a> {
                 copied: peak.1,
             },
             baseline,
-            json,
+            json: json.transpose()?,
             progress: ProgressBar::new(rows.saturating_mul(args.run_cycles.max(1) as u64))
                 .with_style(style),
             rows: Vec::new(),
@@ -82,7 +76,7 @@ impl<'a> Output<'a> {
         lines.extend(output.json.iter().map(|json| {
             format!(
                 "# Writing JSON output to {}",
-                plain(&json.1.to_string_lossy())
+                plain(&json.0.to_string_lossy())
             )
         }));
         lines.extend(table::headings(args));
@@ -120,9 +114,9 @@ impl<'a> Output<'a> {
 
     pub fn end_row(&mut self, row: Row) -> Result<()> {
         self.progress.inc(1);
-        self.print([table::row(&row, self.args)])?;
+        let line = table::row(&row, self.args);
         self.rows.push(row);
-        Ok(())
+        self.print([line])
     }
 
     /// A run with no end is analysed as it goes, and keeps nothing.
@@ -135,39 +129,30 @@ impl<'a> Output<'a> {
         Ok(())
     }
 
-    /// After an `error`, the files get the rows so far, and the table gets no closing lines.
+    /// After an `error`, the JSON gets the rows so far, and there is no plot and no closing line.
+    /// An output that cannot be written does not cost the others.
     pub fn finish(mut self, totals: &Totals, error: Option<String>) -> Result<()> {
         self.progress.finish_and_clear();
         let is_whole = error.is_none();
-        if let Some((mut file, path, mut document)) = self.json.take() {
+        let saved = self.json.take().map_or(Ok(()), |(path, mut document)| {
             let results = self
                 .rows
                 .iter()
                 .map(|row| json::result(row, self.args, &self.analysis()));
-            json::close(
-                &mut document,
-                results.collect(),
-                totals,
-                self.peak.gigabytes_per_second,
-                error,
-            );
-            file.write_all(format!("{document}\n").as_bytes())
-                .with_context(|| format!("cannot write {path:?}"))?;
+            let peak = self.peak.gigabytes_per_second;
+            json::close(&mut document, results.collect(), totals, peak, error);
+            file::replace(&path, &format!("{document}\n"))
+        });
+        if !is_whole {
+            return saved;
         }
-        if let Some(path) = &self.args.plot {
-            let picture = plot::draw(&self.rows, &self.analysis(), self.team);
-            fs::write(path, picture).with_context(|| format!("cannot write {path:?}"))?;
-        }
-        if is_whole {
-            self.print(self.analysis().lines(&self.rows))?;
-            self.print(
-                self.team
-                    .runtime
-                    .is_emulated()
-                    .then(|| format!("# {}", table::EMULATOR)),
-            )?;
-            self.print(table::footer(totals, &self.program))?;
-        }
-        Ok(())
+        let drawn = self.args.plot.as_ref().map_or(Ok(()), |path| {
+            file::replace(path, &plot::draw(&self.rows, &self.analysis(), self.team))
+        });
+        let mut lines = self.analysis().lines(&self.rows);
+        let emulated = self.team.runtime.is_emulated();
+        lines.extend(emulated.then(|| format!("# {}", table::EMULATOR)));
+        lines.extend(table::footer(totals, &self.program));
+        saved.and(drawn).and(self.print(lines))
     }
 }

@@ -106,7 +106,7 @@ impl Worker<'_> {
         self.wait()
     }
 
-    pub fn measure(&mut self, case: &Case, in_place: bool, seed: u64) -> Result<Sample> {
+    fn measure(&mut self, case: &Case, in_place: bool) -> Result<Sample> {
         let (args, batch) = (self.args, self.batch(case, in_place));
         // The first op of a size may make connections.
         self.enqueue(batch)?;
@@ -143,13 +143,12 @@ impl Worker<'_> {
             .windows(2)
             .step_by(if args.blocking == 3 { 2 } else { 1 });
         let ops = args.iters as f64 * args.agg_iters as f64 * args.cudagraph.max(1) as f64;
-        let checked = args.check > 0 && batch.in_place == in_place;
         Ok(Sample {
             seconds: times.completed.as_secs_f64() / ops,
             enqueue_seconds: times.enqueued.as_secs_f64() / ops,
             by_rank: times.by_rank.iter().map(Duration::as_secs_f64).collect(),
             iterations: iterations.map(iteration).collect::<Result<_>>()?,
-            wrong: checked.then(|| self.check(batch, seed)).transpose()?,
+            wrong: None,
         })
     }
 
@@ -224,37 +223,70 @@ impl Worker<'_> {
         Ok(untimed)
     }
 
-    /// The wrong elements of the worst run. All runs are made, as other ranks may have seen none.
-    fn check(&mut self, batch: Batch<'_>, seed: u64) -> Result<u64> {
+    fn prepare(&mut self, batch: Batch<'_>, data: &Data) -> Result<()> {
+        self.members
+            .iter_mut()
+            .try_for_each(|member| member.prepare(batch, data))
+    }
+
+    /// The op whose output is checked.
+    fn run_once(&mut self, batch: Batch<'_>) -> Result<()> {
         let graph = (self.args.cudagraph > 0)
             .then(|| self.capture(batch, 1))
             .transpose()?;
-        let mut worst = 0;
-        for run in 0..self.args.check as u64 {
-            let data = Data {
-                data_type: batch.case.sweep.data_type,
-                operator: batch.case.sweep.reduction(),
-                ranks: batch.case.ranks,
-                seed: seed * self.args.check as u64 + run,
-            };
-            self.members
-                .iter_mut()
-                .try_for_each(|member| member.prepare(batch, &data))?;
-            // With windows, a rank may write into a peer that has not launched yet.
-            self.barrier()?;
-            match &graph {
-                Some(graph) => graph.replay()?,
-                None => self.enqueue(batch)?,
-            }
-            self.wait()?;
-            let wrong = self
-                .members
-                .iter_mut()
-                .map(|member| member.count_wrong(batch, &data));
-            worst = worst.max(wrong.sum::<Result<u64>>()?);
+        // With windows, a rank may write into a peer that has not launched yet.
+        self.barrier()?;
+        match &graph {
+            Some(graph) => graph.replay()?,
+            None => self.enqueue(batch)?,
         }
-        Ok(worst)
+        self.wait()
     }
+
+    fn count_wrong(&mut self, batch: Batch<'_>, data: &Data) -> Result<u64> {
+        self.members
+            .iter_mut()
+            .map(|member| member.count_wrong(batch, data))
+            .sum()
+    }
+}
+
+/// Times and checks `case`, and gives each thread's figures, with the wrong elements of its worst run.
+pub fn sample(
+    members: &mut [Member],
+    args: &Args,
+    case: &Case,
+    in_place: bool,
+    seed: u64,
+) -> anyhow::Result<Vec<Sample>> {
+    let mut samples = on_threads(members, args, |worker| worker.measure(case, in_place))?;
+    if in_place && !case.sweep.collective.has_in_place() {
+        return Ok(samples);
+    }
+    // All runs are made, as other ranks may have seen nothing wrong.
+    for run in 0..args.check as u64 {
+        let data = Data {
+            data_type: case.sweep.data_type,
+            operator: case.sweep.reduction(),
+            ranks: case.ranks,
+            seed: seed * args.check as u64 + run,
+        };
+        // The threads meet after each step. Copies allocate page-locked memory, for which CUDA may
+        // wait on another thread's NCCL kernel, while that kernel waits for this thread's.
+        on_threads(members, args, |worker| {
+            worker.prepare(worker.batch(case, in_place), &data)
+        })?;
+        on_threads(members, args, |worker| {
+            worker.run_once(worker.batch(case, in_place))
+        })?;
+        let wrong = on_threads(members, args, |worker| {
+            worker.count_wrong(worker.batch(case, in_place), &data)
+        })?;
+        for (sample, wrong) in samples.iter_mut().zip(wrong) {
+            sample.wrong = sample.wrong.max(Some(wrong));
+        }
+    }
+    Ok(samples)
 }
 
 /// Runs `work` on each of the process's threads. One that fails releases the others.

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use super::probe::{MARK, Message, Probe};
 use super::report::{Failure, How, Outcome};
 use crate::text::plain;
-use crate::variables;
+use crate::variables::conceal;
 
 const LOG_LINES: usize = 12;
 const LOG_LINE_CHARS: usize = 400;
@@ -145,18 +145,4 @@ fn listen(output: PipeReader, messages: &Sender<Message>, log: &Mutex<VecDeque<S
         }
         line.clear();
     }
-}
-
-/// NCCL's log quotes the variables that it reads.
-fn conceal(text: &str) -> String {
-    // A shorter value, such as 1, would blot out much that is not secret.
-    const SHORTEST: usize = 6;
-    let all = variables::of_process();
-    let hidden = all.iter().filter(|(name, value)| {
-        let ours = name.to_uppercase().starts_with("NCCL");
-        ours && !variables::is_shareable(name) && value.trim().len() >= SHORTEST
-    });
-    hidden.fold(text.to_owned(), |text, (_, value)| {
-        text.replace(value.trim(), "(hidden)")
-    })
 }

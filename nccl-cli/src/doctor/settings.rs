@@ -184,12 +184,40 @@ fn of_value(name: &str, value: Option<&str>) -> Option<Problem> {
     if text == Some("") {
         return None;
     }
+    let number = text.and_then(integer);
     let is_among = |values: &[&str]| {
-        values
-            .iter()
-            .any(|one| text.is_some_and(|text| one.eq_ignore_ascii_case(text)))
+        values.iter().any(|one| match integer(one) {
+            None => text.is_some_and(|text| one.eq_ignore_ascii_case(text)),
+            listed => listed == number,
+        })
     };
-    if let Some(text) = text.filter(|text| variables::is_integer(name) && !is_integer(text)) {
+    if let Some(text) = text.filter(|_| variables::is_integer(name))
+        && text
+            .parse::<i64>()
+            .is_ok_and(|decimal| number != Some(decimal))
+    {
+        let message = format!("{name} is {text:?}, which NCCL reads as octal");
+        return Some(Problem::warning(
+            name,
+            message,
+            "leave out the leading zeros",
+        ));
+    }
+    // NCCL passes over spaces around a number, but seldom those around a word or a path.
+    if let Some(value) = value.filter(|&value| Some(value) != text)
+        && number.is_none()
+        && !variables::is_integer(name)
+        && !variables::is_ours(name)
+    {
+        let message =
+            format!("{name} is {value:?}, and NCCL may take the white space as part of it");
+        return Some(Problem::warning(
+            name,
+            message,
+            "take out the spaces or the carriage return",
+        ));
+    }
+    if let Some(text) = text.filter(|_| variables::is_integer(name) && number.is_none()) {
         return Some(Problem::warning(
             name,
             format!(
@@ -219,9 +247,11 @@ fn of_value(name: &str, value: Option<&str>) -> Option<Problem> {
     })
 }
 
-fn is_integer(text: &str) -> bool {
+/// What `strtoll` with base 0 gives, if it reads all of `text`.
+fn integer(text: &str) -> Option<i64> {
     match text.to_lowercase().strip_prefix("0x") {
-        Some(digits) => u64::from_str_radix(digits, 16).is_ok(),
-        None => text.parse::<i64>().is_ok(),
+        Some(digits) => Some(u64::from_str_radix(digits, 16).ok()? as i64),
+        None if text.starts_with('0') => i64::from_str_radix(text, 8).ok(),
+        None => text.parse().ok(),
     }
 }

@@ -29,6 +29,10 @@ pub fn is_known(name: &str) -> bool {
     known().any(|known| known == name)
 }
 
+pub fn is_ours(name: &str) -> bool {
+    OURS.split_whitespace().any(|known| known == name)
+}
+
 pub fn is_integer(name: &str) -> bool {
     INTEGERS.split_whitespace().any(|known| known == name)
 }
@@ -43,4 +47,18 @@ pub fn of_process() -> std::collections::BTreeMap<String, String> {
     let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
     let both = |(name, value)| (text(name), text(value));
     std::env::vars_os().map(both).collect()
+}
+
+/// `text` without the secret values, as NCCL's messages quote the variables that it reads.
+pub fn conceal(text: &str) -> String {
+    // A shorter value, such as 1, would blot out much that is not secret.
+    const SHORTEST: usize = 6;
+    let all = of_process();
+    let hidden = all.iter().filter(|(name, value)| {
+        let ours = name.to_uppercase().starts_with("NCCL");
+        ours && !is_shareable(name) && value.trim().len() >= SHORTEST
+    });
+    hidden.fold(text.to_owned(), |text, (_, value)| {
+        text.replace(value.trim(), "(hidden)")
+    })
 }

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::bench::QUICK;
-use crate::support::Shell;
+use crate::support::{Shell, copying_nccl};
 use crate::table::parse;
 
 const SWEEP: &str = "all_reduce -g 2 -b 1K -e 4K -f 2";
@@ -61,6 +61,7 @@ fn of_nccl_tests(program: &str) -> Value {
     json!({
         "version": 3,
         "args": [program, "-g", "2"],
+        "config": {"nthreads": 1, "ngpus": 2, "devices": [{"group": 0}, {"group": 1}, {"group": 0}]},
         "results": [{
             "size": 2048, "count": 512, "type": "float", "redop": "sum", "root": "    -1",
             "out_of_place": {"time": 1e6, "alg_bw": 0.0, "bus_bw": 0.0, "nwrong": 0.0},
@@ -90,7 +91,8 @@ fn a_baseline_gives_a_ratio_for_each_size_that_it_has() {
     fs::write(shell.path("foreign"), foreign).unwrap();
     let ran = shell.run(&format!("{QUICK} {SWEEP} -J third.json --baseline foreign"));
     ran.exits(0)
-        .says("the baseline ran on GPUs, and this on the CPU emulator");
+        .says("the baseline ran on GPUs, and this on the CPU emulator")
+        .says("the number of ranks was 4, and is now 2");
     let results = &shell.json("third.json")["results"];
     let [time, speedup] =
         ["time", "speedup"].map(|key| results[1]["out_of_place"][key].as_f64().unwrap());
@@ -132,6 +134,62 @@ fn a_damaged_or_foreign_baseline_is_refused_before_the_run() {
             .run(&format!("{QUICK} {SWEEP} --baseline {path}"))
             .exits(1)
             .says("cannot use the baseline");
+    }
+}
+
+#[test]
+fn a_failure_keeps_the_earlier_plot_and_leaves_no_empty_file() {
+    let shell = Shell::emulated();
+    fs::write(shell.path("old.svg"), "earlier").unwrap();
+    let line = format!("{QUICK} {SWEEP} --plot old.svg");
+    shell
+        .run(&format!("NCCL_EMU_POSE=2.18.3 {line} -R 1 -J failed.json"))
+        .exits(1);
+    assert_eq!(shell.read("old.svg"), "earlier");
+    assert_eq!(shell.json("failed.json")["results"], json!([]));
+
+    shell
+        .run(&format!("{QUICK} {SWEEP} --plot new.svg -J absent/a.json"))
+        .exits(1);
+    assert_eq!(shell.run("ls -A").out, "failed.json\nold.svg\n");
+
+    shell
+        .run(&format!(
+            "ln -s old.svg link.svg && {QUICK} {SWEEP} --plot link.svg"
+        ))
+        .exits(0);
+    assert!(shell.read("old.svg").starts_with("<svg"));
+}
+
+#[test]
+fn a_full_disk_costs_neither_the_earlier_plot_nor_the_closing_lines() {
+    // The limit would also stop the emulator, whose shared memory is files.
+    let shell = Shell::mocked(copying_nccl());
+    fs::write(shell.path("old.svg"), "earlier").unwrap();
+    let line = format!("trap '' XFSZ; ulimit -f 1; {QUICK} all_reduce -b 1K -e 1K --plot old.svg");
+    let ran = shell.run(&line).exits(1);
+    ran.says("cannot write \"old.svg\"")
+        .says("# Avg bus bandwidth");
+    assert_eq!(shell.read("old.svg"), "earlier");
+}
+
+#[test]
+fn a_killed_run_leaves_json_that_says_so() {
+    let shell = Shell::emulated();
+    shell.run(&format!(
+        "{QUICK} {SWEEP} -N 1000000 -J out.json >table & \
+         until grep -qs redop table; do sleep 0.05; done; kill -9 $!; wait"
+    ));
+    let errors = json!(["the run did not finish"]);
+    assert_eq!(shell.json("out.json")["errors"], errors);
+}
+
+#[test]
+fn processes_must_agree_on_what_they_time() {
+    for flag in ["-I", "-x"] {
+        let rank = format!("exec {QUICK} all -b 1K {flag} $RANK");
+        let ran = Shell::emulated().run(&format!("nccl-rs run -n 2 sh -c '{rank}'"));
+        ran.exits(1).says("other flags");
     }
 }
 

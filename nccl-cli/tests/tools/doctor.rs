@@ -179,6 +179,9 @@ fn misspelt_and_harmful_variables_are_named() {
         ("NCCL_P2P_DISABLE", "1", "warning", "NVLink"),
         ("NCCL_IB_DISABLE", "true", "warning", "only the digits"),
         ("NCCL_DEBUG", "1", "warning", "no level"),
+        ("NCCL_NVLS_ENABLE", "0x0", "warning", "NVSwitch"),
+        ("NCCL_IB_TIMEOUT", "022", "warning", "octal"),
+        ("NCCL_IB_HCA", "mlx5_0\r", "warning", "white space"),
         ("NCCL_DEBUG_SUBSYS", "INTI", "warning", "INTI"),
         (
             "NCCL_SOCKET_IFNAME",
@@ -192,6 +195,7 @@ fn misspelt_and_harmful_variables_are_named() {
     let fine = [
         ("NCCL_SHM_DISABLE", "0"),
         ("NCCL_IB_TC", "0x6A"),
+        ("NCCL_IB_SL", " 01 "),
         ("NCCL_VERSION", "2.28.9-1"),
         ("RCCL_DEBUG", "1"),
     ];
