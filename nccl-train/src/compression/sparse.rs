@@ -3,8 +3,8 @@
 
 use nccl::{Communicator, DataType, DeviceBuffer, DynSliceMut, Result, Stream};
 
-use crate::kernels::args::{Residual, Tensor};
-use crate::kernels::codes::Selection;
+use crate::kernels::args::{EncodeArgs, Residual, Tensor};
+use crate::kernels::codes::{Format, Selection};
 use crate::kernels::{Kernels, Transfer, address};
 
 #[derive(Clone, Copy, Debug)]
@@ -87,9 +87,21 @@ impl Sparse {
             // SAFETY: each rank has a message, and the sums are exclusive f32s.
             unsafe { target.scatter(selection, message(rank), scale, sums) }?;
         }
-        if messages.sums > 0 {
-            kernels.cast(self.sums.view().into_dyn(), bucket, Transfer::default())?;
+        match bucket.data_type() {
+            DataType::F32 => Ok(()),
+            // What many steps held back may be beyond f16. An infinity would skip the step, which
+            // keeps the residual, and so would skip every later one too. A code saturates.
+            DataType::F16 => {
+                let narrow = EncodeArgs {
+                    from: sums,
+                    residual: Residual::default(),
+                    to: Format::F16.at(from.values),
+                    padded: from.len,
+                };
+                // SAFETY: the bucket is exclusive, and has an f16 for each sum.
+                unsafe { target.encode(narrow) }
+            }
+            _ => kernels.cast(self.sums.view().into_dyn(), bucket, Transfer::default()),
         }
-        Ok(())
     }
 }

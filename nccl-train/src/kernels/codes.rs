@@ -24,7 +24,8 @@ impl Format {
         }
     }
 
-    /// Values in this format at `bytes`, a multiple of 4. They saturate.
+    /// Values in this format at `bytes`, which must be aligned for them and any scale. They
+    /// saturate.
     pub fn at(self, bytes: u64) -> Code {
         Code {
             bytes,

@@ -195,3 +195,25 @@ fn a_resumed_run_equals_an_unbroken_one_bit_for_bit() {
         Ok(())
     });
 }
+
+#[test]
+fn what_top_k_held_back_cannot_overflow_an_f16_bucket_and_skip_every_step() {
+    job(2, Layout::Threads, |rank| {
+        for name in ["topk", "hybrid"] {
+            let config = SyncConfig::default().compression(compression(name));
+            let mut sync = rank.sync(&[Parameter::new("w", &[301], F16)], &config)?;
+            let gradient = rank.buffer(F16, &[-30_000.0; 301]);
+            // Each step sends values that have waited for all the steps before it.
+            for expected in [-30_000.0, -60_000.0, -65_504.0, -65_504.0] {
+                sync.submit(0, &gradient)?;
+                sync.finish()?;
+                let least = read(sync.gradient(0)?).into_iter().fold(0.0, f64::min);
+                assert_eq!((least, sync.is_finite()?), (expected, true), "{name}");
+            }
+            sync.submit(0, &rank.buffer(F16, &[f64::INFINITY; 301]))?;
+            sync.finish()?;
+            assert!(!sync.is_finite()?, "{name}");
+        }
+        Ok(())
+    });
+}
