@@ -20,7 +20,7 @@ type Destroy = unsafe extern "C" fn(*mut Program) -> c_int;
 pub fn compile(library: &Path, folder: &Path) -> Result<String> {
     let source = CString::new(fs::read(folder.join("kernels.c"))?)?;
     let include = CString::new(format!("--include-path={}", folder.display()))?;
-    // Every driver for CUDA 12 or 13 takes this PTX. A fused multiply-add would round differently
+    // Drivers for CUDA 12.1 and later take this PTX. A fused multiply-add would round differently
     // from the host.
     let options = [c"--gpu-architecture=compute_70", c"--fmad=false", &include].map(CStr::as_ptr);
     // SAFETY: the files are NVRTC's, the signatures those of nvrtc.h, and all pointers valid.
