@@ -83,7 +83,7 @@ pub trait Weight {
     /// The values, for reading.
     fn values(&self) -> DynSlice<'_>;
 
-    /// The same memory, for writing.
+    /// The same memory on the same stream, for writing. Anything else is refused.
     fn values_mut(&mut self) -> DynSliceMut<'_>;
 }
 

@@ -113,8 +113,11 @@ pub fn tune(comm: &Communicator, stream: &Stream, parameters: &[Parameter]) -> R
     for candidate in [Compression::BF16, Compression::Int8] {
         let memory =
             |&(data_type, len): &(_, _)| Reducer::memory(candidate, data_type, len, comm.size());
+        let payload = |&(data_type, len): &(_, _)| candidate.payload_bytes(len, data_type);
+        // Only noise could make it look faster if it saves no bytes, as bf16 of 16-bit gradients.
+        let saves = comm.size() > 1 && model.iter().map(payload).sum::<usize>() < total;
         // Half is left for activations and the optimiser.
-        if comm.size() == 1 || model.iter().map(memory).sum::<usize>() > spare / 2 {
+        if !saves || model.iter().map(memory).sum::<usize>() > spare / 2 {
             continue;
         }
         let len = bytes / data_type.size();

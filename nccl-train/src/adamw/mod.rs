@@ -97,7 +97,7 @@ impl AdamW {
     pub fn step(&mut self, sync: &mut GradientSync, weights: &mut [impl Weight]) -> Result<()> {
         self.expect_own(sync)?;
         sync.expect_unapplied()?;
-        let stream = sync.expect_weights(weights)?;
+        let stream = sync.expect_writable(weights)?;
         sync.mark_applied();
         sync.irrevocably(|sync| {
             sync.measure()?;

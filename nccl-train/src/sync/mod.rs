@@ -53,6 +53,8 @@ pub struct GradientSync {
     /// Whether a step has been finished.
     warm: bool,
     failure: Option<Error>,
+    /// Set during irrevocable work, so that it stays set if a caller's `Weight` panics there.
+    halfway: bool,
     sides: Vec<Stream>,
     stream: Stream,
     comm: Arc<Communicator>,
@@ -141,6 +143,7 @@ impl GradientSync {
             started: 0,
             warm: false,
             failure: None,
+            halfway: false,
             sides,
             stream: stream.clone(),
             comm: comm.clone(),
@@ -224,6 +227,9 @@ impl GradientSync {
     }
 
     fn expect_intact(&self) -> Result<()> {
+        if self.halfway {
+            return Err(stopped_halfway("a panic interrupted it"));
+        }
         self.failure.clone().map_or(Ok(()), Err)
     }
 
@@ -248,16 +254,24 @@ impl GradientSync {
         &mut self,
         work: impl FnOnce(&mut Self) -> Result<R>,
     ) -> Result<R> {
-        work(self).map_err(|error| {
+        self.halfway = true;
+        let outcome = work(self);
+        self.halfway = false;
+        outcome.map_err(|error| {
             let failure = if error.is_fatal() {
                 error
             } else {
-                let message = format!("gradient synchronisation stopped halfway: {error}");
-                Error::new(ErrorKind::Aborted, message)
+                stopped_halfway(error)
             };
             self.failure.insert(failure).clone()
         })
     }
+}
+
+#[cold]
+fn stopped_halfway(cause: impl fmt::Display) -> Error {
+    let message = format!("gradient synchronisation stopped halfway: {cause}");
+    Error::new(ErrorKind::Aborted, message)
 }
 
 /// Runs `work` on `memory` as a view of `stream`, which may be its own.

@@ -12,7 +12,7 @@ impl GradientSync {
     /// Gives every rank the weights of `root`. The results of the last step are gone afterwards.
     pub fn broadcast_parameters(&mut self, weights: &mut [impl Weight], root: usize) -> Result<()> {
         self.expect_between_steps("broadcast_parameters")?;
-        let stream = self.expect_weights(weights)?;
+        let stream = self.expect_writable(weights)?;
         if root >= self.comm.size() {
             return Err(invalid(format!(
                 "the root is {root}, but there are only {} ranks",
@@ -37,7 +37,7 @@ impl GradientSync {
     /// are gone afterwards.
     pub fn average_parameters(&mut self, weights: &mut [impl Weight]) -> Result<()> {
         self.expect_between_steps("average_parameters")?;
-        let stream = self.expect_weights(weights)?;
+        let stream = self.expect_writable(weights)?;
         let is_narrow = |data_type: DataType| data_type.size() < size_of::<f32>();
         let narrow = (self.layout.buckets.iter()).filter(|plan| is_narrow(plan.data_type));
         let longest = narrow.map(|plan| plan.len).max().unwrap_or(0);
@@ -105,8 +105,26 @@ impl GradientSync {
     }
 
     /// Returns the stream of the weights.
-    pub(crate) fn expect_weights(&self, weights: &[impl Weight]) -> Result<Stream> {
+    fn expect_weights(&self, weights: &[impl Weight]) -> Result<Stream> {
         self.expect_each("weight", weights.iter().map(|weight| Some(weight.values())))
+    }
+
+    /// As `expect_weights`, for weights that will be written through a view of their own making.
+    pub(crate) fn expect_writable(&self, weights: &mut [impl Weight]) -> Result<Stream> {
+        let stream = self.expect_weights(weights)?;
+        for (parameter, weight) in self.parameters().iter().zip(weights) {
+            let read = weight.values().as_ptr();
+            let written = weight.values_mut();
+            parameter.expect("writable weight", written.view(), &stream)?;
+            let moved = !parameter.is_empty() && written.view().as_ptr() != read;
+            if moved || *written.stream() != stream {
+                return Err(invalid(format!(
+                    "the weight of {:?} has other memory or another stream for writing than for reading",
+                    parameter.name()
+                )));
+            }
+        }
+        Ok(stream)
     }
 
     fn pack(

@@ -10,3 +10,4 @@ mod pytorch;
 mod refusals;
 mod support;
 mod tuner;
+mod weights;
