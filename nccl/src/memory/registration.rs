@@ -51,9 +51,12 @@ pub(crate) struct WindowPlace {
 }
 
 impl WindowPlace {
-    /// The window of `core` that holds all `bytes` from `ptr`.
+    /// The window of `core` that holds all `bytes` from `ptr`. No bytes lie in none: their address
+    /// may be that of a neighbouring buffer, which they do not keep alive.
     pub fn find(core: &Core, ptr: *const u8, bytes: usize) -> Option<Self> {
-        core.libs().epoch.check().ok()?;
+        if bytes == 0 || !core.libs().epoch.is_current() {
+            return None;
+        }
         lock(&core.registrations.all).iter().find_map(|entry| {
             let Handle::Window { raw, symmetric } = entry.handle else {
                 return None;
@@ -166,7 +169,8 @@ impl Communicator {
     ///
     /// The registration belongs to the buffer, and ends with it or with the communicator. Peers
     /// access only the views of an op, and only while it runs. But **the ranks must agree** on this
-    /// as on counts: where one passes registered buffers to an op, all do.
+    /// as on counts: where one passes registered buffers to an op, all do. After a failure a
+    /// peer may still be writing, so drop the buffer rather than reuse it.
     ///
     /// ```
     /// # use nccl::{Communicator, Config, DeviceBuffer, ReduceOp::Sum, Runtime, Stream};

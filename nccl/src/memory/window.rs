@@ -140,6 +140,10 @@ impl Communicator {
     /// here. So, for as long as the window lasts:
     ///
     /// - All ranks register and drop matching windows in the same order, with the same flags.
+    /// - No window is dropped before the communicator's first one-sided op or its first copy-engine
+    ///   collective, unless another is registered in between. NCCL makes a window of its own there,
+    ///   and the ranks would place it differently. Copy engines serve windows under
+    ///   [`CtaPolicy::Zero`](crate::CtaPolicy::Zero), and large all-gathers on Blackwell.
     /// - Where one rank passes part of a window to an op, all pass the matching window; with
     ///   [`SYMMETRIC`](WindowFlags::SYMMETRIC), at the same offset.
     /// - Nothing here uses a range, or drops the buffer, while a peer's put to it may be under way.
@@ -161,7 +165,8 @@ impl Communicator {
         unsafe { register_windows([(self, buffer)], flags) }
     }
 
-    /// The window of this communicator that `memory` lies in, if there is one.
+    /// The window of this communicator that `memory` lies in, if there is one. An empty view has
+    /// none.
     pub fn window_of<'a, T: AnyElement>(
         &'a self,
         memory: impl Into<DeviceSlice<'a, T>>,

@@ -85,6 +85,19 @@ fn a_view_finds_its_window_and_only_on_its_communicator() {
     assert!(rig.comms[1].window_of(&registrable(&rig)[1]).is_none());
 }
 
+/// Its address may be that of a neighbouring buffer, which it does not keep alive.
+#[test]
+fn an_empty_view_lies_in_no_window() {
+    let rig = Rig::new(1);
+    let mut buffers = registrable(&rig);
+    open(&rig.comms, &mut buffers).unwrap();
+    let window_of = |range| rig.comms[0].window_of(buffers[0].view().slice(range));
+    assert!(window_of(1023..1024).is_some());
+    for at in [0, 1, 1024] {
+        assert!(window_of(at..at).is_none(), "{at}");
+    }
+}
+
 #[test]
 fn old_libraries_name_the_version_that_has_each_call_and_flag() {
     let rig = posing(Pose::V2_18);
