@@ -114,10 +114,15 @@ impl Capture {
             part.stream.device().context().libs.epoch.check()?;
         }
         let tied = self.graph.ties.len();
+        let parts = self.graph.parts.iter();
+        let used: Vec<_> = parts.map(|part| part.stream.state.id).collect();
         step(&mut self.graph).inspect_err(|error| {
             if error.is_fatal() {
                 self.failure = Some(error.clone());
             } else {
+                let is_used = |stream: &Stream| used.contains(&stream.state.id);
+                self.graph.natives.retain(is_used);
+                self.graph.parts.retain(|part| is_used(&part.stream));
                 self.graph.ties.truncate(tied);
             }
         })

@@ -30,7 +30,9 @@ use crate::{AnyElement, DeviceBuffer, Error, Result, Stream};
 /// lives. It also keeps a dropped communicator open; dropping the graph then closes that.
 /// [`close`](crate::Communicator::close) or a failure of any of its communicators ends it.
 ///
-/// It may be dropped while replays are pending.
+/// It may be dropped while replays are pending. NCCL keeps its own registrations of the captured
+/// buffers a little longer, by address. So to capture again on a communicator, reuse the buffers
+/// rather than replace them, or set `NCCL_GRAPH_REGISTER=0`.
 #[doc(alias = "cudaGraphExec_t")]
 pub struct Graph {
     natives: Arc<Natives>,

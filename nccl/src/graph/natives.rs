@@ -49,9 +49,17 @@ impl Natives {
     }
 
     pub fn destroy(&self) {
+        lock(&self.0).destroyed = true;
+        self.retain(|_| false);
+    }
+
+    /// Destroys the graphs of all other streams.
+    pub fn retain(&self, keep: impl Fn(&Stream) -> bool) {
         let mut state = lock(&self.0);
-        state.destroyed = true;
-        let ended: Vec<_> = state.natives.iter_mut().map(Native::destroy).collect();
+        let others = state.natives.extract_if(.., |native| !keep(&native.stream));
+        let ended: Vec<_> = others
+            .map(|mut native| (native.destroy(), native))
+            .collect();
         // Dropping a stand-in calls on its communicators.
         drop(state);
         drop(ended);

@@ -1,7 +1,7 @@
 //! Memory that a graph could not keep alive, or would race on.
 
 use cuda_sys::cudaStreamPerThread;
-use nccl::ErrorKind::InvalidArgument;
+use nccl::ErrorKind::{Aborted, InvalidArgument};
 use nccl::ReduceOp::Sum;
 use nccl::{Capture, DeviceBuffer, DeviceSliceMut, Stream};
 use nccl_workspace::{Rig, expect_error};
@@ -89,6 +89,27 @@ fn bad_ops_and_copies_are_refused_as_outside_a_graph() {
     });
     capture.finish().unwrap().replay().unwrap();
     assert_eq!(three.to_vec().unwrap(), [0; 3]);
+}
+
+#[test]
+fn a_refused_op_does_not_tie_the_graph_to_its_stream() {
+    let rig = Rig::new(2);
+    let side = side_of(&rig);
+    let (source, mut copy) = (rig.buffer(0, &[1, 2]), rig.buffer(0, &[0, 0]));
+    let on_side = DeviceBuffer::from_slice(&side, &[3, 4]).unwrap();
+    let mut capture = Capture::new();
+    capture.copy(&source, &mut copy).unwrap();
+    assert_refused(&rig, &["needs its recv"], || {
+        capture.add(rig.comms[0].send(&on_side, 0))
+    });
+    let graph = capture.finish().unwrap();
+    assert_eq!(rig.machine.stats().graphs, 1);
+
+    rig.comms[0].barrier(&side).enqueue().unwrap();
+    rig.comms[0].abort();
+    expect_error(side.synchronize(), Aborted, &[]);
+    graph.replay().unwrap();
+    assert_eq!(copy.to_vec().unwrap(), [1, 2]);
 }
 
 #[test]
