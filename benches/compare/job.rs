@@ -13,8 +13,10 @@ use crate::twin;
 
 const DEADLINE: Duration = Duration::from_secs(300);
 
-/// The ring algorithm, no cross-memory attach, and a heap that keeps Open MPI's scratch buffers.
+/// The ring all-reduce, the halving reduce-scatter, no cross-memory attach, and a heap that keeps
+/// Open MPI's scratch buffers.
 const TUNING: &str = "--mca coll_tuned_use_dynamic_rules 1 --mca coll_tuned_allreduce_algorithm 4 \
+    --mca coll_tuned_reduce_scatter_block_algorithm 3 \
     --mca btl_vader_single_copy_mechanism none -x MALLOC_MMAP_MAX_=0 -x MALLOC_TRIM_THRESHOLD_=1073741824";
 
 #[derive(Clone)]

@@ -136,7 +136,8 @@ impl Bench {
 
     pub fn gloo(&self) -> Result<()> {
         let emulator = self.emulator()?;
-        let cases = self.cases([8, 64 * KIB, MIB, 64 * MIB].map(|b| Case::new(Op::AllReduce, b)));
+        // Gloo reduces only in place.
+        let cases = self.cases([8, 64 * KIB, MIB, 64 * MIB].map(|b| Case::new(IN_PLACE, b)));
         let job = |contender, most_calls: usize| {
             let limit = |&case: &Case| Case {
                 calls: case.calls.min(most_calls),

@@ -135,7 +135,8 @@ pub(crate) fn launch(executable: cudaGraphExec_t, stream: cudaStream_t) -> Resul
     let ends: Vec<Mark> = (executable.streams.iter())
         .map(|side| side.ordered().mark())
         .collect();
-    let cost = if ends.is_empty() { 0 } else { usize::MAX };
+    let quick = ends.is_empty() && allocations.is_empty() && frees.is_empty();
+    let cost = if quick { 0 } else { usize::MAX };
     *last = Some(stream.ordered().push_resumable(cost, async move {
         // The capture was joined, so this only passes on the errors of the other lanes.
         let result = ends.iter().try_for_each(Mark::synchronize);

@@ -264,7 +264,9 @@ pub(crate) fn free_async(ptr: *mut c_void, stream: cudaStream_t) -> Result {
         }
         capture::unsafe_call(&stream.device)?;
         let allocation = Allocation::take(ptr, false)?;
-        stream.ordered().push_resumable(0, async move {
+        // Giving pages back takes time in proportion to their number.
+        let cost = allocation.len;
+        stream.ordered().push_resumable(cost, async move {
             allocation.finish_free();
             Ok(())
         });

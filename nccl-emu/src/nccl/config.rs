@@ -112,13 +112,10 @@ impl Config {
         if c.nvlsHostMode != ncclNvlsHostModeDisable.0 {
             field("nvlsHostMode", 23200, c.nvlsHostMode, 0..=3)?;
         }
-        let network = (version >= 21700 && !c.netName.is_null())
-            // SAFETY: the caller's promise covers the string.
-            .then(|| {
-                unsafe { CStr::from_ptr(c.netName) }
-                    .to_string_lossy()
-                    .into_owned()
-            });
+        let name = (version >= 21700 && !c.netName.is_null()).then_some(c.netName);
+        // SAFETY: the caller's promise covers the string.
+        let name = name.map(|name| unsafe { CStr::from_ptr(name) });
+        let network = name.map(|name| name.to_string_lossy().into_owned());
         let built_in = |name: &str| {
             ["Socket", "IB"]
                 .iter()

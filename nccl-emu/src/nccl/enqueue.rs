@@ -210,7 +210,12 @@ impl Call {
             Buffer::new(self.send, bytes(sent)).known_to(comm),
             Buffer::new(self.recv, bytes(received)).known_to(comm),
         );
-        let registered = send.registration.is_some() || recv.registration.is_some();
+        // A buffer that this rank passes but does not use counts too.
+        let idle = |ptr: *const u8| comm.registrations.find(ptr, 1).is_some();
+        let registered = send.registration.is_some()
+            || recv.registration.is_some()
+            || sent == 0 && idle(self.send.cast())
+            || received == 0 && idle(self.recv.cast());
         Ok(Op {
             kind: self.kind,
             count: self.count,

@@ -3,21 +3,23 @@
 //! A put writes into a peer's memory with no call on that side. So it holds the window's guard
 //! meanwhile, and the owner closes the guard before it lets go of the memory.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 
 use super::comm::Comm;
 use super::exchange::{Purpose, all_gather};
 use super::link::{DEAD, Link};
 use super::watch::Watch;
 use super::{Failure, Result};
+use crate::cuda::Allocation;
 use crate::os::{Address, Segment, random};
-use crate::sync::TICK;
+use crate::sync::{TICK, lock};
 
 /// The most windows that one rank can have at a time.
 pub(super) const WINDOWS: usize = 4096;
 const MAX_BYTES: usize = 1 << 30;
 
+#[derive(Clone)]
 pub(super) struct Ledger {
     segment: Arc<Segment>,
     ranks: usize,
@@ -78,6 +80,24 @@ impl Ledger {
     pub fn guard(&self, rank: usize, index: usize) -> Guard<'_> {
         Guard(&self.words()[rank * WINDOWS + index % WINDOWS])
     }
+
+    /// Turns later writers away from a window of this rank's. With `wait`, it waits for the present
+    /// ones, unless a rank has died, as that may have been one of them. `memory` is kept from
+    /// reuse for as long as any is left.
+    pub fn close(&self, link: &Link, index: usize, memory: &Arc<Allocation>, wait: bool) {
+        static PARKED: Mutex<Vec<(Ledger, usize, usize, Arc<Allocation>)>> = Mutex::new(Vec::new());
+        let guard = self.guard(link.rank, index);
+        guard.0.fetch_add(GENERATION, SeqCst);
+        while wait && !link.slot().bell.wait_for(TICK, || guard.is_idle()) {
+            link.probe(|_| true);
+            if (0..link.size()).any(|rank| link.board.slot(rank).life.load(SeqCst) & DEAD != 0) {
+                break;
+            }
+        }
+        let mut parked = lock(&PARKED);
+        parked.push((self.clone(), link.rank, index, memory.clone()));
+        parked.retain(|(ledger, rank, index, _)| !ledger.guard(*rank, *index).is_idle());
+    }
 }
 
 /// A generation in the high half, which is odd while a window has it, and a count of writers.
@@ -104,17 +124,7 @@ impl Guard<'_> {
         entered
     }
 
-    /// Turns away later writers, and waits for the present ones. False if a rank has died, as
-    /// that may have been one of them.
-    pub fn close(&self, link: &Link) -> bool {
-        self.0.fetch_add(GENERATION, SeqCst);
-        let idle = || self.0.load(SeqCst).is_multiple_of(GENERATION);
-        while !link.slot().bell.wait_for(TICK, idle) {
-            link.probe(|_| true);
-            if (0..link.size()).any(|rank| link.board.slot(rank).life.load(SeqCst) & DEAD != 0) {
-                return false;
-            }
-        }
-        true
+    fn is_idle(&self) -> bool {
+        self.0.load(SeqCst).is_multiple_of(GENERATION)
     }
 }

@@ -53,13 +53,10 @@ impl Window {
         })
     }
 
-    fn close(&self, comm: &Comm) -> Result {
-        if let (Some(link), Some(ledger)) = (comm.link.get(), comm.ledger.get())
-            && !(ledger.guard(link.rank, self.parts[link.rank].guard)).close(link)
-        {
-            link.board
-                .segment
-                .attach(self.registration.allocation.clone());
+    fn close(&self, comm: &Comm, wait: bool) -> Result {
+        if let (Some(link), Some(ledger)) = (comm.link.get(), comm.ledger.get()) {
+            let guard = self.parts[link.rank].guard;
+            ledger.close(link, guard, &self.registration.allocation, wait);
         }
         comm.device.counters.windows.sub(1);
         (comm.registrations).remove(&self.registration, !comm.device.settings.silent)
@@ -72,10 +69,11 @@ fn unknown(handle: ncclWindow_t) -> Failure {
     ))
 }
 
-/// Teardown releases the windows and registrations that are left.
+/// Teardown releases the windows and registrations that are left. It cannot wait for a peer's put:
+/// an abort or a query may be running it.
 pub(super) fn release_all(comm: &Comm) {
     for window in std::mem::take(&mut *lock(&comm.windows)).values() {
-        let _ = window.close(comm);
+        let _ = window.close(comm, false);
     }
     comm.registrations.clear(&comm.device);
 }
@@ -160,12 +158,8 @@ fn create(
             _ => Ok(all),
         }
     });
-    let all = all.inspect_err(|_| {
-        // The others may have succeeded.
-        if !ledger.guard(link.rank, guard).close(link) {
-            link.board.segment.attach(allocation.clone());
-        }
-    })?;
+    // The others may have succeeded.
+    let all = all.inspect_err(|_| ledger.close(link, guard, &allocation, true))?;
     let part = |&[offset, len, guard, generation, _]: &[u64; 5]| Part {
         offset,
         len: len as usize,
@@ -190,7 +184,7 @@ pub(crate) fn deregister(comm: ncclComm_t, handle: ncclWindow_t) -> Result {
             return Ok(());
         }
         let window = lock(&comm.windows).remove(&handle.addr());
-        window.ok_or_else(|| unknown(handle))?.close(comm)
+        window.ok_or_else(|| unknown(handle))?.close(comm, true)
     })
 }
 
