@@ -37,25 +37,20 @@ fn flow(
 ) -> Result<()> {
     let mut inbox = DeviceBuffer::<f32>::zeros(stream, ROWS * WIDTH)?;
     let mut outbox = DeviceBuffer::<f32>::zeros(stream, ROWS * WIDTH)?;
-    for batch in 0..=MICRO_BATCHES {
+    for (batch, own) in first.iter().enumerate() {
         // In one group, passing on the last result does not hold up the next input.
-        let send = to
-            .filter(|_| batch > 0)
-            .map(|peer| comm.send(&outbox, peer));
-        let recv = from
-            .filter(|_| batch < MICRO_BATCHES)
-            .map(|peer| comm.recv(&mut inbox, peer));
+        let send = to.filter(|_| batch > 0).map(|to| comm.send(&outbox, to));
+        let recv = from.map(|from| comm.recv(&mut inbox, from));
         group(send.into_iter().chain(recv))?;
-        if batch < MICRO_BATCHES {
-            let input = match from {
-                Some(_) => Matrix::new(WIDTH, inbox.to_vec()?),
-                None => first[batch].clone(),
-            };
-            outbox
-                .view_mut()
-                .copy_from_host(&work(batch, input).values)?;
-        }
+        let input = match from {
+            Some(_) => Matrix::new(WIDTH, inbox.to_vec()?),
+            None => own.clone(),
+        };
+        outbox
+            .view_mut()
+            .copy_from_host(&work(batch, input).values)?;
     }
+    group(to.map(|to| comm.send(&outbox, to)))?;
     Ok(stream.synchronize()?)
 }
 

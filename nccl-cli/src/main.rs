@@ -22,7 +22,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Start a program once per rank, and stop all ranks when one fails
-    Run(run::Args),
+    Run(Box<run::Args>),
     /// Time a collective and check its data, with the flags and the table of nccl-tests
     Bench(Box<bench::Args>),
     /// Check the libraries, devices, network and settings, and try an all-reduce
@@ -31,7 +31,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
-        Command::Run(args) => run::run(args),
+        Command::Run(args) => run::run(*args),
         Command::Bench(args) => bench::run(*args),
         Command::Doctor(args) => doctor::run(args),
     };

@@ -47,7 +47,7 @@ impl<'a> Call<'a> {
         let input = input.map(|bytes| bytes.cast_to(data_type)).transpose()?;
         let output = output.map(|bytes| bytes.cast_to(data_type)).transpose()?;
         let site = (self.comm, self.case, self.counts);
-        if self.case.seed / 16 % 2 == 0 {
+        if (self.case.seed / 16).is_multiple_of(2) {
             return Ok(any(site, input, output, Dyn::from(scalar)));
         }
         let input = input.map(|view| view.downcast::<T>()).transpose()?;

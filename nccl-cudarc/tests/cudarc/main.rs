@@ -108,9 +108,7 @@ mod any_runtime {
                 panic!("in the scope");
             })
         };
-        catch_unwind(AssertUnwindSafe::<_>(work))
-            .map(|()| ())
-            .unwrap_err();
+        catch_unwind(AssertUnwindSafe(work)).unwrap_err();
         reader.cudarc().memcpy_dtod(&slice, &mut copy).unwrap();
         assert_held_up(&reader, busy);
         assert_eq!(reader.cudarc().clone_dtoh(&copy).unwrap(), [6; 4]);

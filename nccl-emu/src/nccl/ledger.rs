@@ -19,6 +19,16 @@ use crate::sync::{TICK, lock};
 pub(super) const WINDOWS: usize = 4096;
 const MAX_BYTES: usize = 1 << 30;
 
+static PARKED: Mutex<Vec<Parked>> = Mutex::new(Vec::new());
+
+/// A closed window that a peer's put is still writing to.
+struct Parked {
+    ledger: Ledger,
+    rank: usize,
+    index: usize,
+    _memory: Arc<Allocation>,
+}
+
 #[derive(Clone)]
 pub(super) struct Ledger {
     segment: Arc<Segment>,
@@ -85,7 +95,6 @@ impl Ledger {
     /// ones, unless a rank has died, as that may have been one of them. `memory` is kept from
     /// reuse for as long as any is left.
     pub fn close(&self, link: &Link, index: usize, memory: &Arc<Allocation>, wait: bool) {
-        static PARKED: Mutex<Vec<(Ledger, usize, usize, Arc<Allocation>)>> = Mutex::new(Vec::new());
         let guard = self.guard(link.rank, index);
         guard.0.fetch_add(GENERATION, SeqCst);
         while wait && !link.slot().bell.wait_for(TICK, || guard.is_idle()) {
@@ -95,8 +104,13 @@ impl Ledger {
             }
         }
         let mut parked = lock(&PARKED);
-        parked.push((self.clone(), link.rank, index, memory.clone()));
-        parked.retain(|(ledger, rank, index, _)| !ledger.guard(*rank, *index).is_idle());
+        parked.push(Parked {
+            ledger: self.clone(),
+            rank: link.rank,
+            index,
+            _memory: memory.clone(),
+        });
+        parked.retain(|window| !window.ledger.guard(window.rank, window.index).is_idle());
     }
 }
 

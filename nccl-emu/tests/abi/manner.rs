@@ -47,6 +47,24 @@ fn only_some_ranks_pass_registered_buffers() {
 }
 
 #[test]
+fn a_registered_output_that_only_the_root_uses_is_no_disagreement() {
+    in_parallel(&connected(&checking(2)), |r| {
+        let (input, output) = (r.buffer(&[3]), r.buffer(&[0]));
+        ok!(nccl!(ncclCommRegister(
+            r.comm,
+            output.ptr,
+            4,
+            &mut null_mut()
+        )));
+        ok!(nccl!(ncclReduce(
+            input.ptr, output.ptr, 1, ncclInt32, ncclSum, 0, r.comm, r.stream
+        )));
+        ok!(r.finish());
+        assert_eq!(output.read(), [if r.rank == 0 { 6 } else { 0 }]);
+    });
+}
+
+#[test]
 fn only_some_ranks_had_a_count_of_0() {
     let skipping = |r: &Rank, b: &Buffer| {
         all_reduce_nothing(r);

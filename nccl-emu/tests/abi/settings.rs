@@ -132,10 +132,6 @@ fn ranks_join_only_with_the_same_key() {
 
 #[test]
 fn the_latest_pose_has_every_function_of_the_header() {
-    let missing = APIS
-        .0
-        .symbols()
-        .into_iter()
-        .filter(|(_, address)| address.is_null());
+    let missing = APIS.0.symbols().filter(|(_, address)| address.is_null());
     assert_eq!(missing.map(|(name, _)| name).collect::<Vec<_>>(), [c""; 0]);
 }

@@ -105,7 +105,10 @@ fn configs() -> [SyncConfig; 4] {
 
 #[test]
 fn the_tracer_sees_an_allocation() {
-    let traces = heap_allocations(|| Ok(drop(black_box(Box::new(1)))));
+    let traces = heap_allocations(|| {
+        drop(black_box(Box::new(1)));
+        Ok(())
+    });
     assert_eq!(traces.unwrap().len(), 1);
 }
 

@@ -68,7 +68,7 @@ fn process_id(rank: usize) -> usize {
 
 /// Viewers expect a thread to belong to one process, and 32 bits of it.
 fn thread_id(rank: usize, stream: u64) -> u64 {
-    (process_id(rank) as u64) << 11 | stream % (1 << 11)
+    process_id(rank) as u64 * 2048 + stream % 2048
 }
 
 fn document(events: impl Iterator<Item = Value>) -> String {

@@ -185,9 +185,8 @@ unsafe fn value_of(
         ($type:ty, $call:ident) => {
             let mut value: $type = 0;
             // SAFETY: as above, and the out-pointer is of the getter's type.
-            if bytes.len() == size_of::<$type>()
-                && unsafe { nccl!(libs, $call(handle, &mut value)) }.is_ok()
-            {
+            let mut get = || unsafe { nccl!(libs, $call(handle, &mut value)) };
+            if bytes.len() == size_of::<$type>() && get().is_ok() {
                 return Ok(ParameterValue::Integer(value.into()));
             }
         };

@@ -77,10 +77,8 @@ fn a_borrowed_communicator_survives_an_abort_and_releases_its_owner() {
 
     rig.assert_works(&raw.map(borrow));
     // SAFETY: nothing borrows them any more.
-    assert_eq!(
-        raw.map(|raw| unsafe { api.ncclCommDestroy.unwrap()(raw) }),
-        [ncclSuccess; 2]
-    );
+    let codes = raw.map(|raw| unsafe { api.ncclCommDestroy.unwrap()(raw) });
+    assert_eq!(codes, [ncclSuccess; 2]);
 }
 
 /// Aborting such a child would end the owner's kernels as if they had finished.

@@ -39,10 +39,8 @@ fn capture_raw(rig: &Rig, enqueue: impl FnOnce()) -> Box<dyn Fn()> {
     Box::new(move || {
         let Exec(cuda, exec) = &exec;
         // SAFETY: as above.
-        assert_eq!(
-            unsafe { cuda.cudaGraphLaunch.unwrap()(*exec, raw) },
-            cudaSuccess
-        );
+        let code = unsafe { cuda.cudaGraphLaunch.unwrap()(*exec, raw) };
+        assert_eq!(code, cudaSuccess);
     })
 }
 
