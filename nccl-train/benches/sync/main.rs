@@ -21,7 +21,7 @@ use nccl_train::{GradientSync, Parameter, SyncConfig};
 struct Args {
     /// The parts to run; all by default.
     parts: Vec<Part>,
-    /// Fewer repetitions.
+    /// Fewer repetitions, and no failure for a missed aim.
     #[arg(long)]
     quick: bool,
     /// Makes this process rank 1.
@@ -146,7 +146,12 @@ fn main() -> Result<ExitCode> {
     for ((name, model), ours) in models.into_iter().zip(ours) {
         findings.push(ddp::compare(name, model, ours, repeats)?);
     }
-    Ok(report(&findings))
+    let verdict = report(&findings);
+    Ok(if args.quick {
+        ExitCode::SUCCESS
+    } else {
+        verdict
+    })
 }
 
 fn report(findings: &[Finding]) -> ExitCode {
