@@ -151,10 +151,21 @@ impl Knowledge {
             }
             _ => None,
         });
-        let mut ripe = self
-            .rumours()
-            .filter(|(heard, _)| heard.elapsed() >= RUMOUR_DELAY);
-        logged.or_else(|| ripe.find_map(|(_, loss)| of_member(loss)))
+        logged.or_else(|| self.first_rumour(membership).and_then(of_member))
+    }
+
+    /// The earliest loss of a member that the ring told of, once the log has had its time.
+    fn first_rumour(&self, membership: &Membership) -> Option<&Loss> {
+        let of_member = |(_, loss): &(_, &Loss)| membership.rank_of(loss.who.launched).is_some();
+        let rumours = || self.rumours().filter(of_member);
+        rumours().find(|(heard, _)| heard.elapsed() >= RUMOUR_DELAY)?;
+        // The store's host reads the log first, and if it exits on the news, all see that before
+        // the ring brings them the cause. Whoever exits on its death does so a whole delay later.
+        let place = |&(heard, loss): &(Instant, &Loss)| match loss.who.launched {
+            0 if self.store_closed => heard + RUMOUR_DELAY / 2,
+            _ => heard,
+        };
+        rumours().min_by_key(place).map(|(_, loss)| loss)
     }
 
     pub fn describe(&self, loss: &Loss, membership: &Membership) -> Error {
@@ -219,6 +230,20 @@ mod tests {
         })));
         assert!(known.loss_of(1).is_none());
         assert_eq!(known.cursor, 2);
+    }
+
+    #[test]
+    fn the_stores_host_is_the_cause_only_if_it_died_well_before_another() {
+        for (later, cause) in [(RUMOUR_DELAY / 8, "rank 5"), (RUMOUR_DELAY, "rank 0")] {
+            let first = Instant::now() - RUMOUR_DELAY;
+            let known = Knowledge {
+                rumours: vec![(first, 7, death(0)), (first + later, 6, death(5))],
+                store_closed: true,
+                ..Knowledge::default()
+            };
+            let message = known.failure(&Membership::first(7, 8)).unwrap().to_string();
+            assert!(message.starts_with(cause), "{message}");
+        }
     }
 
     #[test]
