@@ -69,9 +69,11 @@ fn torchrun_inside_srun_numbers_the_ranks() {
 #[test]
 #[ignore = "needs root and the launchers of .ci/install-launchers"]
 fn the_survivors_that_srun_leaves_running_name_the_dead_rank_and_its_node() {
+    // Through a file, as srun ends such a step by force, and may drop its last output.
     let script = "start_slurm
         kill_rank 2 &
-        code_of srun -N 3 -n 3 ./endless";
+        code_of srun -N 3 -n 3 sh -c 'exec ./endless 2>>errors'
+        cat errors";
     let printed = run(script);
     printed.assert_jobs(&[]);
     assert_eq!(printed.count("rank 2 on host gpu11 died"), 2);

@@ -69,8 +69,11 @@ impl Runtime {
             .is_emulated()
             .then(|| device.context().enter())
             .transpose()?;
-        // NCCL does not promise to copy the key.
+        // NCCL does not promise to copy the key, and outlives this runtime. The list tells a leak
+        // checker that this is meant.
+        static KEPT: Mutex<Vec<&CStr>> = Mutex::new(Vec::new());
         let key: &'static CStr = Box::leak(key.into_boxed_c_str());
+        lock(&KEPT).push(key);
         let config = ncclEncryptionConfig_t {
             mode: NCCL_ENCRYPTION_MODE_PSK.0 as c_int,
             psk: key.as_ptr(),
