@@ -218,13 +218,17 @@ impl Collective<'_> {
 
     /// Copies `len` bytes of a peer's to this offset of the output.
     fn fetch(&self, from: *const u8, offset: usize, len: usize) -> Result {
+        self.fetch_with(self.stores(), from, offset, len)
+    }
+
+    fn fetch_with(&self, stores: Stores, from: *const u8, offset: usize, len: usize) -> Result {
         let to = self.op.recv.ptr().wrapping_add(offset);
         debug_assert!(offset + len <= self.op.recv.len);
         if to.cast_const() == from {
             return Ok(());
         }
         // SAFETY: both ranges lie in buffers of this collective.
-        unsafe { copy(to, from, len, self.stores(), || self.go_on()) }
+        unsafe { copy(to, from, len, stores, || self.go_on()) }
     }
 
     /// Reduces the bytes at `shift + range` of every input into `range` of the output.

@@ -1,7 +1,7 @@
 //! The all-reduce, by the way that has the fewest waits and bytes for its size and ranks.
 
 use std::mem::MaybeUninit;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use super::{Collective, Result, call};
 use crate::nccl::board::{INLINE_WORDS, Posting};
@@ -11,9 +11,11 @@ use crate::reduce::{Source, Stores, reduce};
 /// Up to this many bytes from all ranks together, each reduces the whole and saves a barrier.
 const SMALL: usize = 16 << 10;
 /// A rank's share of one round, at most: still in its cache when the peers fetch it.
-const SHARE: usize = 512 << 10;
+const SHARE: usize = 256 << 10;
 /// All shares of one round, at most: they stay in the last-level cache until all have them.
 const ROUND: usize = 4 << 20;
+/// Bytes from all ranks together that outgrow a core's own cache, but not the last-level one.
+const MIDDLING: RangeInclusive<usize> = 2 << 20..=8 << 20;
 
 /// Whether the op's input travels with its call, so that one wait is all that it takes.
 pub(super) fn is_inline(op: &Op) -> bool {
@@ -46,8 +48,8 @@ impl Collective<'_> {
         let (size, len) = (self.link.size(), self.op.block());
         let small = len * size <= SMALL;
         let in_place = self.calls.iter().any(|call| call.send == call.recv);
-        if !in_place && (small || size == 2) {
-            // Two ranks read no more this way than by shares, and never wait in between.
+        if !in_place && (small || size == 2 && !MIDDLING.contains(&(len * size))) {
+            // Two ranks read no more from memory this way than by shares, and never wait in between.
             self.reduce(0, 0..len, self.stores())?;
         } else if small {
             return self.reduce_aside().await;
@@ -77,6 +79,13 @@ impl Collective<'_> {
         let (rank, size, len) = (self.link.rank, self.link.size(), self.op.block());
         let part = len.div_ceil(size).next_multiple_of(64);
         let step = SHARE.min(ROUND / size).next_multiple_of(64);
+        // In place, a peer has just read these lines, so streaming would only evict them.
+        let cached = self.op.send.ptr() == self.op.recv.ptr() || len * size <= *MIDDLING.end();
+        let stores = if cached {
+            Stores::Cached
+        } else {
+            self.stores()
+        };
         for start in (0..part).step_by(step) {
             let end = part.min(start + step);
             let share = |rank: usize| -> Range<usize> {
@@ -89,7 +98,7 @@ impl Collective<'_> {
                 let share = share(peer);
                 let from = self.calls[peer].recv.wrapping_add(share.start as u64);
                 let from = self.link.memory(peer, from, share.len())?;
-                self.fetch(from, share.start, share.len())?;
+                self.fetch_with(stores, from, share.start, share.len())?;
             }
         }
         Ok(())
