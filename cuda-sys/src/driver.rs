@@ -16,6 +16,11 @@ pub fn driver_installed() -> bool {
 
 /// The newest CUDA that the driver supports, as 12040 for 12.4.
 pub(crate) fn cuda_version() -> Option<c_int> {
+    ask_driver()?.ok()
+}
+
+/// What `cuDriverGetVersion` gives: the version or an error code. `None` if no driver library loads.
+pub fn ask_driver() -> Option<Result<c_int, c_uint>> {
     type GetVersion = Option<unsafe extern "system" fn(*mut c_int) -> c_uint>;
 
     let name = if cfg!(windows) {
@@ -32,5 +37,5 @@ pub(crate) fn cuda_version() -> Option<c_int> {
     // SAFETY: `version` is valid for a write, and the call needs no `cuInit`.
     let code = unsafe { get_version(&mut version) };
     // The stub answers every call with CUDA_ERROR_STUB_LIBRARY.
-    (code == 0).then_some(version)
+    Some(if code == 0 { Ok(version) } else { Err(code) })
 }

@@ -32,6 +32,12 @@
 //!   libclang. The public API is the same either way; [`BINDINGS_SOURCE`] says what happened.
 //! - `link`: also declare every function `extern "C"` at the crate root, and link `libcudart`.
 
+#![warn(
+    missing_debug_implementations,
+    clippy::missing_errors_doc,
+    clippy::missing_panics_doc
+)]
+
 mod driver;
 mod library;
 #[doc(hidden)]

@@ -28,8 +28,11 @@ impl Library {
     /// 4. `CUDA_HOME`, `CUDA_PATH`, the conda prefix, the active Python
     ///    environment's wheels and system folders.
     ///
-    /// The working directory is never searched, and the version is not checked. The error lists the
-    /// places tried; a later call searches again.
+    /// The working directory is never searched, and the version is not checked.
+    ///
+    /// # Errors
+    ///
+    /// If none loads. The error lists the places tried, and a later call searches again.
     pub fn load() -> Result<&'static Self, LoadError> {
         static LOADED: OnceCell<Library> = OnceCell::new();
         LOADED.get_or_try_init(|| {
@@ -42,7 +45,9 @@ impl Library {
     /// Loads the file at `path`, or the library in that folder. A bare file name goes to the
     /// system's loader.
     ///
-    /// Fails if the file does not load or has no `cudaRuntimeGetVersion`.
+    /// # Errors
+    ///
+    /// If the file does not load or has no `cudaRuntimeGetVersion`.
     ///
     /// # Safety
     ///

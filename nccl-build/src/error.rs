@@ -1,3 +1,5 @@
+//! The crate's one error.
+
 use std::fmt;
 
 /// Why bindings could not be made, as one sentence.

@@ -20,7 +20,9 @@ pub struct Header {
 impl Header {
     /// Reads the component's header in `folder`.
     ///
-    /// Fails if it is not there, states no version or is of an unsupported one.
+    /// # Errors
+    ///
+    /// If it is not there, states no version or is of an unsupported one.
     pub fn in_folder(component: Component, folder: &Path) -> Result<Self, Error> {
         let path = folder.join(component.header_name());
         let fail = |why: String| Error(format!("{} {why}", path.display()));
@@ -43,6 +45,8 @@ impl Header {
 
     /// Looks in `NCCL_INCLUDE_DIR` or `CUDA_INCLUDE_DIR`; `NCCL_HOME` or `NCCL_ROOT`; `CUDA_HOME` or
     /// `CUDA_PATH`; the conda prefix; the active Python environment's wheels; system folders.
+    ///
+    /// # Errors
     ///
     /// The first of the component's own variables that is set decides: if it leads to no supported
     /// header, the error names it. Elsewhere an unsupported header is passed over.

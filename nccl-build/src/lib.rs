@@ -1,21 +1,15 @@
-//! What the build scripts of `nccl-sys` and `nccl-cuda-sys` share.
+//! What the build scripts and the loader of `nccl-sys` and `nccl-cuda-sys` share: the search for
+//! NVIDIA's headers and libraries and, with feature `bindgen`, the generator of the bindings.
 //!
-//! A build script calls [`run`] with its [`Component`]. That looks for the component's [`Header`]
-//! and, with feature `bindgen`, generates bindings from it. The run-time loader looks for libraries
-//! in the same installations, through [`Component::library_folders`]. Without `bindgen` this crate
-//! has no dependencies.
-//!
-//! ```
-//! use nccl_build::{Component, Header};
-//!
-//! match Header::find(Component::Nccl)? {
-//!     Some(header) => println!("{header}"),
-//!     None => println!("no nccl.h here, so a build uses the checked-in bindings"),
-//! }
-//! # Ok::<(), nccl_build::Error>(())
-//! ```
+//! It has no public API. Its items are hidden and may change in any release, so those two crates
+//! depend on one exact version. Without `bindgen` it has no dependencies.
 
 #![forbid(unsafe_code)]
+#![warn(
+    missing_debug_implementations,
+    clippy::missing_errors_doc,
+    clippy::missing_panics_doc
+)]
 
 mod component;
 mod error;
@@ -26,10 +20,8 @@ mod header;
 mod link;
 mod script;
 
-pub use component::Component;
-pub use error::Error;
-pub use folders::path_variable;
 #[cfg(feature = "bindgen")]
+#[doc(hidden)]
 pub use generator::{Merged, generate, merge};
-pub use header::Header;
-pub use script::run;
+#[doc(hidden)]
+pub use {component::Component, error::Error, folders::path_variable, header::Header, script::run};

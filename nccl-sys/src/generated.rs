@@ -79,6 +79,7 @@ pub const ncclNvlsHostModeDisable: ncclNvlsHostMode_t = ncclNvlsHostMode_t(21474
 pub struct ncclNvlsHostMode_t(pub ::core::ffi::c_int);
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct ncclConfig_t {
     pub size: usize,
     pub magic: ::core::ffi::c_uint,
@@ -106,15 +107,6 @@ pub struct ncclConfig_t {
     pub rmaEagerInit: ::core::ffi::c_int,
     pub hostCftMode: ::core::ffi::c_int,
     pub nvlsHostMode: ::core::ffi::c_int,
-}
-impl Default for ncclConfig_t {
-    fn default() -> Self {
-        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
@@ -156,6 +148,7 @@ impl Default for ncclConfigExt_t {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct ncclCollConfig_t {
     pub size: usize,
     pub magic: ::core::ffi::c_uint,
@@ -171,17 +164,9 @@ pub struct ncclCollConfig_t {
     pub userProfilerTag: u64,
     pub launchCompletionEvent: cudaEvent_t,
 }
-impl Default for ncclCollConfig_t {
-    fn default() -> Self {
-        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
 #[repr(C)]
-#[derive(Debug, Default, Copy, Clone, PartialEq)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+#[non_exhaustive]
 pub struct ncclSimInfo_t {
     pub size: usize,
     pub magic: ::core::ffi::c_uint,
@@ -250,21 +235,13 @@ pub const NCCL_ENCRYPTION_MODE_PSK: ncclEncryptionMode_t = ncclEncryptionMode_t(
 pub struct ncclEncryptionMode_t(pub ::core::ffi::c_uint);
 #[repr(C)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct ncclEncryptionConfig_t {
     pub size: usize,
     pub magic: ::core::ffi::c_uint,
     pub version: ::core::ffi::c_uint,
     pub mode: ::core::ffi::c_int,
     pub psk: *const ::core::ffi::c_char,
-}
-impl Default for ncclEncryptionConfig_t {
-    fn default() -> Self {
-        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
 }
 #[repr(C)]
 #[derive(Debug)]

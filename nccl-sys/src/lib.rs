@@ -22,12 +22,13 @@
 //! ```
 //!
 //! A config starts from its initialiser, as in C. A library ignores the fields that it is too old
-//! to know.
+//! to know. NCCL keeps appending fields, so the configs are `#[non_exhaustive]`.
 //!
 //! ```
 //! use nccl_sys::{NCCL_CONFIG_INITIALIZER, ncclConfig_t};
 //!
-//! let config = ncclConfig_t { commName: c"data".as_ptr(), ..NCCL_CONFIG_INITIALIZER };
+//! let mut config = NCCL_CONFIG_INITIALIZER;
+//! config.commName = c"data".as_ptr();
 //! assert_eq!(config.size, size_of::<ncclConfig_t>());
 //! ```
 //!
@@ -52,7 +53,19 @@
 //! - `bindgen` (default): generate the bindings from this machine's `nccl.h`, if it has one and
 //!   libclang. The public API is the same either way; [`BINDINGS_SOURCE`] says what happened.
 //! - `link`: also declare every function `extern "C"` at the crate root, and link `libnccl`.
+//!
+//! # Later releases
+//!
+//! One that covers a newer `nccl.h` adds items and fields. With them, the sizes of the configs,
+//! the version macros and counts such as [`ncclNumTypes`] change their values.
 
+#![warn(
+    missing_debug_implementations,
+    clippy::missing_errors_doc,
+    clippy::missing_panics_doc
+)]
+
+mod debug;
 mod library;
 mod macros;
 

@@ -1,6 +1,8 @@
 //! A loaded `libnccl`.
 
-use std::path::{Path, PathBuf};
+use std::ffi::{CStr, c_void};
+use std::path::Path;
+use std::sync::Arc;
 
 use once_cell::sync::OnceCell;
 
@@ -14,7 +16,7 @@ use cuda_sys::loader::{self, Component, Module};
 #[derive(Clone, Debug)]
 pub struct Library {
     api: Api,
-    path: PathBuf,
+    module: Arc<Module>,
 }
 
 impl Library {
@@ -26,8 +28,11 @@ impl Library {
     /// 4. `NCCL_HOME`, `NCCL_ROOT`, `CUDA_HOME`, `CUDA_PATH`, the conda prefix, the active Python
     ///    environment's wheels and system folders.
     ///
-    /// The working directory is never searched, and the version is not checked. The error lists the
-    /// places tried; a later call searches again.
+    /// The working directory is never searched, and the version is not checked.
+    ///
+    /// # Errors
+    ///
+    /// If none loads. The error lists the places tried, and a later call searches again.
     pub fn load() -> Result<&'static Self, LoadError> {
         static LOADED: OnceCell<Library> = OnceCell::new();
         LOADED.get_or_try_init(|| {
@@ -40,7 +45,9 @@ impl Library {
     /// Loads the file at `path`, or the library in that folder. A bare file name goes to the
     /// system's loader.
     ///
-    /// Fails if the file does not load or has no `ncclGetVersion`.
+    /// # Errors
+    ///
+    /// If the file does not load or has no `ncclGetVersion`.
     ///
     /// # Safety
     ///
@@ -59,7 +66,13 @@ impl Library {
 
     /// The file that was loaded.
     pub fn path(&self) -> &Path {
-        &self.path
+        &self.module.path
+    }
+
+    /// The address of any export, such as a function that is newer than [`Api`]. Null if the
+    /// library has none of that name.
+    pub fn symbol(&self, name: &CStr) -> *const c_void {
+        self.module.symbol(name)
     }
 
     /// # Safety
@@ -70,7 +83,7 @@ impl Library {
         let api = unsafe { Api::from_fn(|name| module.symbol(name)) };
         Self {
             api,
-            path: module.path,
+            module: Arc::new(module),
         }
     }
 }

@@ -123,11 +123,15 @@ fn parameters_read_as_in_nccl() {
 #[test]
 #[ignore = "needs the wheels of `cargo xtask fetch`"]
 fn encryption_is_accepted_and_refused_as_in_nccl() {
-    let with = |mode: c_int, key: Option<&CStr>| ncclEncryptionConfig_t {
-        mode,
-        psk: key.map_or(null(), CStr::as_ptr),
-        ..NCCL_ENCRYPTION_CONFIG_INITIALIZER
+    let with = |mode: c_int, key: Option<&CStr>| {
+        let mut config = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
+        config.mode = mode;
+        config.psk = key.map_or(null(), CStr::as_ptr);
+        config
     };
+    let (mut no_magic, mut too_small) = (with(0, None), with(1, None));
+    no_magic.magic = 0;
+    too_small.size = 16;
     let key = c"0123456789abcdef0123456789abcdef";
     let configs = [
         with(1, Some(key)),
@@ -135,14 +139,8 @@ fn encryption_is_accepted_and_refused_as_in_nccl() {
         with(1, None),
         with(2, Some(key)),
         with(0, Some(c"short")),
-        ncclEncryptionConfig_t {
-            magic: 0,
-            ..with(0, None)
-        },
-        ncclEncryptionConfig_t {
-            size: 16,
-            ..with(1, None)
-        },
+        no_magic,
+        too_small,
     ];
     isolated(&[], || {
         let apis = [emulated().0, real_nccl::open(NCCL_2_32)];

@@ -63,6 +63,8 @@ fn a_global_copy_under_another_name_supplies_every_function() {
             let loaded = nccl_sys::Library::load().unwrap();
             assert_eq!(loaded.path(), copies[0]);
             assert!(loaded.api().ncclCommShrink.is_none());
+            let found = [c"ncclGetVersion", c"ncclCommShrink"].map(|name| loaded.symbol(name));
+            assert_eq!(found.map(|address| address.is_null()), [false, true]);
         },
     );
 }

@@ -77,13 +77,16 @@ fn the_library_accepts_an_initialiser_and_refuses_a_zeroed_struct() {
         let api = open(NCCL_2_32);
         // SAFETY: the config is valid for the call, and its key is null or a C string.
         let set = |config| unsafe { api.ncclSetEncryption.unwrap()(&config) };
-        let with_key = |key: &std::ffi::CStr| ncclEncryptionConfig_t {
-            mode: NCCL_ENCRYPTION_MODE_PSK.0 as c_int,
-            psk: key.as_ptr(),
-            ..NCCL_ENCRYPTION_CONFIG_INITIALIZER
+        let with_key = |key: &std::ffi::CStr| {
+            let mut config = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
+            config.mode = NCCL_ENCRYPTION_MODE_PSK.0 as c_int;
+            config.psk = key.as_ptr();
+            config
         };
+        // SAFETY: the struct holds only numbers and a pointer.
+        let zeroed = unsafe { std::mem::zeroed() };
         assert_eq!(set(NCCL_ENCRYPTION_CONFIG_INITIALIZER), ncclSuccess);
-        assert_eq!(set(ncclEncryptionConfig_t::default()), ncclInvalidArgument);
+        assert_eq!(set(zeroed), ncclInvalidArgument);
         assert_eq!(set(with_key(c"short")), ncclInvalidArgument);
         assert_eq!(
             set(with_key(c"a key of the test that is longer than 32 bytes")),

@@ -1,4 +1,5 @@
-//! The search for a shared library. It is public for `nccl-sys` alone.
+//! The search for a shared library. It is public for `nccl-sys` and `nccl-cli` alone, and may
+//! change in any release.
 
 mod module;
 
@@ -6,11 +7,12 @@ use std::ffi::CStr;
 use std::fmt;
 use std::path::Path;
 
+pub use crate::driver::ask_driver;
 pub use module::Module;
 pub use nccl_build::Component;
 
 /// A library could not be loaded. Displays as one sentence with the places tried and why each failed.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct LoadError(String);
 
 impl fmt::Display for LoadError {
@@ -31,6 +33,10 @@ fn identity(component: Component) -> (&'static str, &'static CStr) {
 
 /// Loads a file, the library in a folder, or a bare name through the system's loader.
 ///
+/// # Errors
+///
+/// If it does not load, or is another library.
+///
 /// # Safety
 ///
 /// The library's initialisers must be sound.
@@ -42,6 +48,10 @@ pub unsafe fn open(component: Component, path: &Path) -> Result<Module, LoadErro
 }
 
 /// Loads the library from the first place that has it.
+///
+/// # Errors
+///
+/// If no place has one that loads, or the one that its variable names does not.
 ///
 /// # Safety
 ///

@@ -102,19 +102,18 @@ fn name_of(item: &Item) -> Option<String> {
     }
 }
 
+/// NCCL only appends to a struct that starts with its own size, and reads no more than that.
+pub(super) fn grows(item: &ItemStruct) -> bool {
+    let first = item.fields.iter().next();
+    first.is_some_and(|field| field.ident.as_ref().is_some_and(|name| name == "size"))
+}
+
 fn compatible(ours: &ItemStruct, theirs: &ItemStruct) -> bool {
     // An enum, which one C compiler makes signed and another unsigned.
     if let (Fields::Unnamed(_), Fields::Unnamed(_)) = (&ours.fields, &theirs.fields) {
         return true;
     }
-    // NCCL only appends to a struct that starts with its own size, and reads no more than that.
-    let first = ours
-        .fields
-        .iter()
-        .next()
-        .and_then(|field| field.ident.as_ref());
-    let grows = first.is_some_and(|name| name == "size");
-    (grows || ours.fields.len() == theirs.fields.len())
+    (grows(ours) || ours.fields.len() == theirs.fields.len())
         && ours.fields.iter().zip(&theirs.fields).all(|(a, b)| a == b)
 }
 

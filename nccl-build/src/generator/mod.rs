@@ -9,7 +9,9 @@ use bindings::Bindings;
 
 /// Generates bindings from `header` alone. This is what is checked in.
 ///
-/// Fails if there is no libclang or the header does not parse.
+/// # Errors
+///
+/// If there is no libclang or the header does not parse.
 pub fn generate(header: &Header) -> Result<String, Error> {
     Ok(render::render(&from_header(header)?))
 }
@@ -27,7 +29,9 @@ pub struct Merged {
 /// Generates bindings from `header` with exactly the items of `checked_in`, an earlier output of
 /// [`generate`]: what the header lacks is filled in, and what it adds is left out.
 ///
-/// Fails as [`generate`] does, or if `checked_in` is not Rust.
+/// # Errors
+///
+/// As for [`generate`], or if `checked_in` is not Rust.
 pub fn merge(header: &Header, checked_in: &str) -> Result<Merged, Error> {
     let mut bindings = Bindings::new(parse(checked_in)?);
     // Printing adds trailing commas, so only printed declarations compare equal.

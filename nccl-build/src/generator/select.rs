@@ -2,9 +2,11 @@
 
 use bindgen::callbacks::{IntKind, ParseCallbacks};
 use bindgen::{Builder, EnumVariation, Formatter, RustEdition, RustTarget};
+use syn::punctuated::Punctuated;
 use syn::visit_mut::VisitMut;
-use syn::{Fields, Ident, Item, parse_quote};
+use syn::{Attribute, Fields, Ident, Item, Token, Type, parse_quote};
 
+use super::bindings::grows;
 use crate::{Component, Header};
 
 /// Stand-ins for the headers that NVIDIA's include and a machine may lack.
@@ -127,6 +129,35 @@ pub(super) fn normalise(component: Component, file: &mut syn::File) {
                 .named
                 .push(parse_quote!(pub reserved: [::core::ffi::c_long; 8usize]));
         }
+    }
+    leave_room(file);
+}
+
+/// Lets a later release append fields to the configs, as NCCL does. They also lose bindgen's
+/// `Default`, which is all zeros, and which NCCL refuses.
+fn leave_room(file: &mut syn::File) {
+    let mut configs = Vec::<Type>::new();
+    for item in &mut file.items {
+        if let Item::Struct(item) = item
+            && grows(item)
+        {
+            item.attrs.iter_mut().for_each(drop_default);
+            item.attrs.push(parse_quote!(#[non_exhaustive]));
+            let name = &item.ident;
+            configs.push(parse_quote!(#name));
+        }
+    }
+    file.items
+        .retain(|item| !matches!(item, Item::Impl(item) if configs.contains(&item.self_ty)));
+}
+
+fn drop_default(attribute: &mut Attribute) {
+    if attribute.path().is_ident("derive")
+        && let Ok(names) =
+            attribute.parse_args_with(Punctuated::<Ident, Token![,]>::parse_terminated)
+    {
+        let kept = names.iter().filter(|name| *name != "Default");
+        *attribute = parse_quote!(#[derive(#(#kept),*)]);
     }
 }
 

@@ -8,7 +8,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use cuda_sys::loader::Component;
+use cuda_sys::loader::{self, Component};
 use serde::{Deserialize, Serialize};
 
 use super::probe::{answer, step};
@@ -75,28 +75,13 @@ pub fn driver() -> Driver {
     const STUB_LIBRARY: c_uint = 34;
 
     step("loading the driver's library");
-    let name = if cfg!(windows) {
-        "nvcuda.dll"
-    } else {
-        "libcuda.so.1"
-    };
-    let mut version = 0;
-    // SAFETY: the library of this name is NVIDIA's, this is the signature in cuda.h, and the call
-    // needs no `cuInit`.
-    let code = unsafe {
-        libloading::Library::new(name).ok().and_then(|library| {
-            let library = Box::leak(Box::new(library));
-            let get = library
-                .get::<unsafe extern "system" fn(*mut c_int) -> c_uint>(c"cuDriverGetVersion");
-            Some(get.ok()?(&mut version))
-        })
-    };
+    let answer = loader::ask_driver();
     let module = fs::read_to_string("/sys/module/nvidia/version").ok();
     Driver {
         installed: cuda_sys::driver_installed(),
         version: module.map(|version| version.trim().to_owned()),
-        cuda: (code == Some(0)).then(|| Cuda::from_code(version)),
-        stub: code == Some(STUB_LIBRARY),
+        cuda: answer.and_then(Result::ok).map(Cuda::from_code),
+        stub: answer == Some(Err(STUB_LIBRARY)),
     }
 }
 

@@ -23,7 +23,8 @@ fn a_simulated_group_runs_nothing_and_times_only_collectives() {
     assert!(!r.is_busy());
     in_parallel(&ranks, Rank::assert_sums);
 
-    let mut info = ncclSimInfo_t::default();
+    // SAFETY: the struct holds only numbers.
+    let mut info: ncclSimInfo_t = unsafe { std::mem::zeroed() };
     ok!(nccl!(ncclGroupStart()));
     ok!(r.all_reduce(&small));
     assert_eq!(nccl!(ncclGroupSimulateEnd(&mut info)), ncclInvalidArgument);

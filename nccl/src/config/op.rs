@@ -114,20 +114,20 @@ impl OpConfig {
         if let Some(flaw) = self.flaw() {
             return Err(Error::invalid(flaw));
         }
-        Ok(ncclCollConfig_t {
-            ext: (self.vendor_options.as_deref())
-                .map_or(Ok(ptr::null_mut()), VendorOption::to_raw)?,
-            minCTAs: int("min_ctas", self.min_ctas, ANY)?,
-            maxCTAs: int("max_ctas", self.max_ctas, ANY)?,
-            nvlsCTAs: int("nvls_ctas", self.nvls_ctas, POSITIVE)?,
-            cgaClusterSize: int("cga_cluster_size", self.cga_cluster_size, CLUSTER_SIZES)?,
-            algSelection: text("algorithms", &self.algorithms)?,
-            forceAlgSelection: c_int::from(self.algorithm_fallback != Some(true)),
-            CTAPolicy: int("cta_policy", self.cta_policy.map(|it| it as u32), ANY)?,
-            userProfilerTag: self.profiler_tag.unwrap_or(0),
-            launchCompletionEvent: ptr::with_exposed_provenance_mut(self.launch_event.unwrap_or(0)),
-            ..NCCL_COLLCONFIG_INITIALIZER
-        })
+        let mut raw = NCCL_COLLCONFIG_INITIALIZER;
+        raw.ext =
+            (self.vendor_options.as_deref()).map_or(Ok(ptr::null_mut()), VendorOption::to_raw)?;
+        raw.minCTAs = int("min_ctas", self.min_ctas, ANY)?;
+        raw.maxCTAs = int("max_ctas", self.max_ctas, ANY)?;
+        raw.nvlsCTAs = int("nvls_ctas", self.nvls_ctas, POSITIVE)?;
+        raw.cgaClusterSize = int("cga_cluster_size", self.cga_cluster_size, CLUSTER_SIZES)?;
+        raw.algSelection = text("algorithms", &self.algorithms)?;
+        raw.forceAlgSelection = c_int::from(self.algorithm_fallback != Some(true));
+        raw.CTAPolicy = int("cta_policy", self.cta_policy.map(|it| it as u32), ANY)?;
+        raw.userProfilerTag = self.profiler_tag.unwrap_or(0);
+        raw.launchCompletionEvent =
+            ptr::with_exposed_provenance_mut(self.launch_event.unwrap_or(0));
+        Ok(raw)
     }
 
     fn flaw(&self) -> Option<&'static str> {

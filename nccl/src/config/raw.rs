@@ -31,41 +31,40 @@ impl Config {
         };
         let switch =
             |name, since, value: Option<bool>| field(name, since, value.map(u32::from), ANY);
-        Ok(ncclConfig_t {
-            blocking: (self.blocking != Some(false)).into(),
-            cgaClusterSize: int("cga_cluster_size", self.cga_cluster_size, CLUSTER_SIZES)?,
-            minCTAs: int("min_ctas", self.min_ctas, ANY)?,
-            maxCTAs: int("max_ctas", self.max_ctas, ANY)?,
-            netName: text("net_name", &self.net_name)?,
-            splitShare: (self.split_share == Some(true)).into(),
-            trafficClass: field("traffic_class", 26, self.traffic_class, ANY)?,
-            commName: text("name", &self.name)?,
-            collnetEnable: switch("collnet", 27, self.collnet)?,
-            CTAPolicy: field("cta_policy", 27, self.cta_policy.map(|it| it as u32), ANY)?,
-            shrinkShare: switch("shrink_share", 27, self.shrink_share)?.max(0),
-            nvlsCTAs: field("nvls_ctas", 27, self.nvls_ctas, POSITIVE)?,
-            nChannelsPerNetPeer: field(
-                "channels_per_net_peer",
-                28,
-                self.channels_per_net_peer,
-                1..=64,
-            )?,
-            nvlinkCentricSched: switch(
-                "nvlink_centric_scheduling",
-                28,
-                self.nvlink_centric_scheduling,
-            )?,
-            graphUsageMode: field("graph_usage", 29, self.graph_usage.map(|it| it as u32), ANY)?,
-            numRmaCtx: field("rma_contexts", 29, self.rma_contexts, RMA_CONTEXTS)?,
-            maxP2pPeers: field("max_p2p_peers", 30, self.max_p2p_peers, POSITIVE)?,
-            graphStreamOrdering: switch("graph_stream_ordering", 30, self.graph_stream_ordering)?,
-            launchOrderImplicit: switch("implicit_launch_order", 31, self.implicit_launch_order)?,
-            numRmaSig: field("rma_signals", 31, self.rma_signals, RMA_SIGNALS)?,
-            rmaEagerInit: switch("rma_eager_init", 31, self.rma_eager_init)?,
-            hostCftMode: field("host_cft", 31, self.host_cft.map(|it| it as u32), ANY)?,
-            nvlsHostMode: field("host_nvls", 32, self.host_nvls.map(|it| it as u32), ANY)?,
-            ..NCCL_CONFIG_INITIALIZER
-        })
+        let mut raw = NCCL_CONFIG_INITIALIZER;
+        raw.blocking = (self.blocking != Some(false)).into();
+        raw.cgaClusterSize = int("cga_cluster_size", self.cga_cluster_size, CLUSTER_SIZES)?;
+        raw.minCTAs = int("min_ctas", self.min_ctas, ANY)?;
+        raw.maxCTAs = int("max_ctas", self.max_ctas, ANY)?;
+        raw.netName = text("net_name", &self.net_name)?;
+        raw.splitShare = (self.split_share == Some(true)).into();
+        raw.trafficClass = field("traffic_class", 26, self.traffic_class, ANY)?;
+        raw.commName = text("name", &self.name)?;
+        raw.collnetEnable = switch("collnet", 27, self.collnet)?;
+        raw.CTAPolicy = field("cta_policy", 27, self.cta_policy.map(|it| it as u32), ANY)?;
+        raw.shrinkShare = switch("shrink_share", 27, self.shrink_share)?.max(0);
+        raw.nvlsCTAs = field("nvls_ctas", 27, self.nvls_ctas, POSITIVE)?;
+        raw.nChannelsPerNetPeer = field(
+            "channels_per_net_peer",
+            28,
+            self.channels_per_net_peer,
+            1..=64,
+        )?;
+        raw.nvlinkCentricSched = switch(
+            "nvlink_centric_scheduling",
+            28,
+            self.nvlink_centric_scheduling,
+        )?;
+        raw.graphUsageMode = field("graph_usage", 29, self.graph_usage.map(|it| it as u32), ANY)?;
+        raw.numRmaCtx = field("rma_contexts", 29, self.rma_contexts, RMA_CONTEXTS)?;
+        raw.maxP2pPeers = field("max_p2p_peers", 30, self.max_p2p_peers, POSITIVE)?;
+        raw.graphStreamOrdering = switch("graph_stream_ordering", 30, self.graph_stream_ordering)?;
+        raw.launchOrderImplicit = switch("implicit_launch_order", 31, self.implicit_launch_order)?;
+        raw.numRmaSig = field("rma_signals", 31, self.rma_signals, RMA_SIGNALS)?;
+        raw.rmaEagerInit = switch("rma_eager_init", 31, self.rma_eager_init)?;
+        raw.hostCftMode = field("host_cft", 31, self.host_cft.map(|it| it as u32), ANY)?;
+        raw.nvlsHostMode = field("host_nvls", 32, self.host_nvls.map(|it| it as u32), ANY)?;
+        Ok(raw)
     }
 
     fn check_together(&self) -> Result<()> {

@@ -2,9 +2,7 @@
 
 use std::ffi::{CStr, CString, c_int};
 
-use nccl_sys::{
-    NCCL_ENCRYPTION_CONFIG_INITIALIZER, NCCL_ENCRYPTION_MODE_PSK, ncclEncryptionConfig_t,
-};
+use nccl_sys::{NCCL_ENCRYPTION_CONFIG_INITIALIZER, NCCL_ENCRYPTION_MODE_PSK};
 
 use crate::native::{nccl, require};
 use crate::sync::{Mutex, lock};
@@ -74,11 +72,9 @@ impl Runtime {
         static KEPT: Mutex<Vec<&CStr>> = Mutex::new(Vec::new());
         let key: &'static CStr = Box::leak(key.into_boxed_c_str());
         lock(&KEPT).push(key);
-        let config = ncclEncryptionConfig_t {
-            mode: NCCL_ENCRYPTION_MODE_PSK.0 as c_int,
-            psk: key.as_ptr(),
-            ..NCCL_ENCRYPTION_CONFIG_INITIALIZER
-        };
+        let mut config = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
+        config.mode = NCCL_ENCRYPTION_MODE_PSK.0 as c_int;
+        config.psk = key.as_ptr();
         // SAFETY: the config is valid, and the key stays so.
         unsafe { nccl!(libs, ncclSetEncryption(&config)) }
             .map_err(|failure| libs.explain(failure))?;

@@ -10,10 +10,8 @@ fn main() {
     );
 
     // Older headers have neither the field, nor the constant, nor the function.
-    let config = nccl_sys::ncclConfig_t {
-        nvlsHostMode: 0,
-        ..nccl_sys::NCCL_CONFIG_INITIALIZER
-    };
+    let mut config = nccl_sys::NCCL_CONFIG_INITIALIZER;
+    config.nvlsHostMode = 0;
     let _ = (nccl_sys::ncclFloat8e5m2, |api: nccl_sys::Api| {
         api.ncclSetEncryption
     });
