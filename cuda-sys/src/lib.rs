@@ -32,6 +32,7 @@
 //!   libclang. The public API is the same either way; [`BINDINGS_SOURCE`] says what happened.
 //! - `link`: also declare every function `extern "C"` at the crate root, and link `libcudart`.
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
 #![warn(
     missing_debug_implementations,
     clippy::missing_errors_doc,

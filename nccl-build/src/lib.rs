@@ -5,6 +5,7 @@
 //! depend on one exact version. Without `bindgen` it has no dependencies.
 
 #![forbid(unsafe_code)]
+#![cfg_attr(docsrs, feature(doc_cfg))]
 #![warn(
     missing_debug_implementations,
     clippy::missing_errors_doc,

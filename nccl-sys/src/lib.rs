@@ -59,6 +59,7 @@
 //! One that covers a newer `nccl.h` adds items and fields. With them, the sizes of the configs,
 //! the version macros and counts such as [`ncclNumTypes`] change their values.
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
 #![warn(
     missing_debug_implementations,
     clippy::missing_errors_doc,
