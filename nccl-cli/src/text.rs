@@ -1,5 +1,7 @@
 //! Words and numbers as the reports write them.
 
+pub use nccl_launch::__cli::name_ranks as ranks;
+
 /// `text` on one line, with nothing that a terminal would obey.
 pub fn plain(text: &str) -> String {
     let shown = |c: char| match c.is_control() {
@@ -20,16 +22,6 @@ pub fn bytes(count: u64) -> String {
 /// `1 rank` or `2 ranks`.
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-/// `rank 3` or `ranks 0-2, 5`, for ascending ranks.
-pub fn ranks(ranks: &[usize]) -> String {
-    let runs = ranks.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
-    let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
-    format!("{noun} {}", runs.collect::<Vec<_>>().join(", "))
 }
 
 pub fn hostname() -> String {

@@ -16,7 +16,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use std::{env, thread};
 
 use nccl::{Config, DeviceBuffer, ReduceOp::Sum, Stream};
-use nccl_launch::{Job, StoreOptions, StoreServer};
+use nccl_launch::{Job, StoreConfig, StoreServer};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -45,7 +45,7 @@ fn main() -> Result<()> {
     for size in sizes {
         let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
         let hosted = run(size, free, None)?;
-        let server = StoreServer::bind((Ipv4Addr::LOCALHOST, 0).into(), &StoreOptions::default())?;
+        let server = StoreServer::bind((Ipv4Addr::LOCALHOST, 0).into(), &StoreConfig::default())?;
         let (address, bytes) = relay(server.local_addr())?;
         let relayed = run(size, address, Some(&bytes))?;
         println!(

@@ -28,12 +28,29 @@
 //! The ranks meet in a [`Store`], which speaks the protocol of PyTorch's TCPStore. It is the
 //! launcher's if that has one, and otherwise a [`StoreServer`] in rank 0. [`Job::store`] shares it,
 //! and [`Job::barrier`], [`Job::broadcast`] and [`Job::all_gather`] move small data through it.
+//!
+//! Every error is an [`nccl::Error`]. An `# Errors` section names its [`ErrorKind`](nccl::ErrorKind).
 
+#![warn(
+    missing_debug_implementations,
+    clippy::missing_errors_doc,
+    clippy::missing_panics_doc
+)]
+
+mod error;
 mod job;
 mod launcher;
+mod random;
 mod ranks;
 mod store;
 
-pub use job::{Hosts, Job, JobBuilder};
-pub use launcher::{Endpoint, FIRST_FAILURE_KEY, nccl_address};
-pub use store::{Store, StoreOptions, StoreServer};
+pub use job::{HostJob, Job, JobBuilder};
+pub use store::{Store, StoreConfig, StoreServer};
+
+/// What the `nccl-rs` command shares with this crate. It may change in any release.
+#[doc(hidden)]
+pub mod __cli {
+    pub use crate::launcher::{Endpoint, FIRST_FAILURE_KEY, nccl_address};
+    pub use crate::random::fresh_secret;
+    pub use crate::ranks::name as name_ranks;
+}

@@ -22,7 +22,7 @@ pub(crate) fn ranges(ranks: &[usize]) -> String {
 }
 
 /// `rank 3` or `ranks 0-2`.
-pub(crate) fn name(ranks: &[usize]) -> String {
+pub fn name(ranks: &[usize]) -> String {
     format!("{} {}", number(ranks, "rank", "ranks"), ranges(ranks))
 }
 

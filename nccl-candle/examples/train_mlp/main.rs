@@ -80,7 +80,7 @@ fn run(args: &Args) -> Result<()> {
         let trained = train(args, &inputs, &device, distributed.for_job(&job)?);
         return report(job.verdict(trained.map_err(|error| format!("{error:#}")))?);
     };
-    let launched = Job::builder().join_hosts()?.size();
+    let launched = Job::builder().join_without_device()?.size();
     ensure!(
         launched == 1,
         "--ranks makes threads, but a launcher has started {launched} ranks already"

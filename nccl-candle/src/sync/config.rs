@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use candle_core::{Device, DeviceLocation, Error, Result};
 use nccl::{Communicator, Config, Runtime};
-use nccl_launch::{Hosts, Job};
+use nccl_launch::{HostJob, Job};
 use nccl_train::SyncConfig;
 
 use super::{CpuStaging, GradientSynchronizer, Nccl, Single};
@@ -138,7 +138,7 @@ impl Distributed {
 
     /// Like [`for_job`](Self::for_job), for ranks that have no NCCL, on any number of machines. The
     /// back end is `CpuStaging` or `Single`.
-    pub fn for_hosts(&self, hosts: &Hosts) -> Result<Box<dyn GradientSynchronizer>> {
+    pub fn for_hosts(&self, hosts: &HostJob) -> Result<Box<dyn GradientSynchronizer>> {
         if self.backend == Some(Backend::Nccl) {
             return Err(invalid("the nccl back end needs a Job, with devices"));
         }

@@ -65,7 +65,7 @@ pub fn probe() -> Host {
     step("listing the network interfaces");
     // NCCL takes a value of one character for none.
     let filter = settings::value(&variables, "NCCL_SOCKET_IFNAME").filter(|value| value.len() > 1);
-    let chosen = nccl_launch::nccl_address(filter).ok();
+    let chosen = nccl_launch::__cli::nccl_address(filter).ok();
     let interface = |interface: if_addrs::Interface| Interface {
         address: interface.ip().to_string(),
         up: interface.is_oper_up(),

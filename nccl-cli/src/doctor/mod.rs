@@ -59,8 +59,10 @@ pub fn run(args: Args) -> Result<u8> {
         return probe::serve(serde_json::from_str(probe)?);
     }
     let joined = match std::env::var_os("NCCL_RS_JOB_TIMEOUT") {
-        Some(_) => Job::builder().join_hosts(),
-        None => Job::builder().timeout(args.timeout + LEEWAY).join_hosts(),
+        Some(_) => Job::builder().join_without_device(),
+        None => Job::builder()
+            .timeout(args.timeout + LEEWAY)
+            .join_without_device(),
     };
     let peers = joined.as_ref().ok().filter(|hosts| hosts.size() > 1);
     let seat = peers.map(|hosts| Seat {

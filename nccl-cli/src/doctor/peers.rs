@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::Result;
-use nccl_launch::Hosts;
+use nccl_launch::HostJob;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -32,7 +32,7 @@ pub struct Summary {
     loopback: bool,
 }
 
-fn gather<T: Serialize + DeserializeOwned>(hosts: &Hosts, own: &T) -> Result<Vec<T>> {
+fn gather<T: Serialize + DeserializeOwned>(hosts: &HostJob, own: &T) -> Result<Vec<T>> {
     let all = hosts.all_gather(&serde_json::to_vec(own)?)?;
     all.iter()
         .map(|bytes| Ok(serde_json::from_slice(bytes)?))
@@ -41,7 +41,7 @@ fn gather<T: Serialize + DeserializeOwned>(hosts: &Hosts, own: &T) -> Result<Vec
 
 /// Turns this rank's report into the job's.
 pub fn examine(
-    hosts: &Hosts,
+    hosts: &HostJob,
     seat: Option<Seat>,
     timeout: Duration,
     report: &mut Report,

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nccl::ErrorKind;
-use nccl_launch::{Endpoint, FIRST_FAILURE_KEY, Store, StoreOptions, StoreServer};
+use nccl_launch::__cli::{Endpoint, FIRST_FAILURE_KEY, fresh_secret};
+use nccl_launch::{Store, StoreConfig, StoreServer};
 
 use super::Args;
 use super::failure::{End, Evidence, Failure};
@@ -67,7 +68,7 @@ impl Node {
             std::env::var_os("NCCL_RS_SECRET").map(|text| text.to_string_lossy().trim().to_owned());
         let secret = match given.filter(|secret| !secret.is_empty()) {
             _ if args.no_secret => None,
-            None if alone => Some(random()?),
+            None if alone => Some(fresh_secret()?),
             given => given,
         };
         Ok(Self {
@@ -119,18 +120,18 @@ impl Node {
 
     fn open(&self) -> Result<(Option<StoreServer>, Store)> {
         let timeout = self.args.join_timeout.max(POLL);
-        let options = StoreOptions::default()
+        let config = StoreConfig::default()
             .timeout(timeout)
             .secret(self.secret.as_deref());
         Ok(match self.args.node_rank {
             0 => self
                 .endpoint
-                .serve(&options)
+                .serve(&config)
                 .map(|(server, store)| (Some(server), store))?,
             _ => (
                 None,
                 self.endpoint
-                    .connect(&options)
+                    .connect(&config)
                     .context("cannot reach node 0")?,
             ),
         })
@@ -156,7 +157,7 @@ impl Node {
             Some(name) => plan += &format!(" --rdzv-id {name}"),
         }
         if server.is_some() {
-            store.set("id", format!("nccl-rs-{}", random()?).as_bytes())?;
+            store.set("id", format!("nccl-rs-{}", fresh_secret()?).as_bytes())?;
             store.set("plan", plan.as_bytes())?;
         }
         let theirs = store
@@ -277,10 +278,4 @@ impl Node {
             .map(|node| format!("{kind}/{node}"))
             .collect()
     }
-}
-
-/// 128 random bits, in hexadecimal.
-fn random() -> Result<String> {
-    let half = || getrandom::u64().map_err(|error| anyhow!("cannot get random bytes: {error}"));
-    Ok(format!("{:016x}{:016x}", half()?, half()?))
 }

@@ -1,4 +1,4 @@
-use nccl_launch::FIRST_FAILURE_KEY;
+use nccl_launch::__cli::FIRST_FAILURE_KEY;
 
 use crate::support::{Scene, state, until};
 

@@ -4,7 +4,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use nccl_launch::{Store, StoreOptions};
+use nccl_launch::{Store, StoreConfig};
 use nix::sys::signal::{self, SigHandler, Signal};
 use nix::unistd::Pid;
 use tempfile::TempDir;
@@ -110,7 +110,7 @@ impl Scene {
     pub fn store(&self, name: &str, with_secret: bool) -> nccl::Result<Store> {
         let note = self.note(name);
         let (port, secret) = note.split_once(' ').unwrap_or((&note, ""));
-        let options = StoreOptions::default().secret(with_secret.then_some(secret));
+        let options = StoreConfig::default().secret(with_secret.then_some(secret));
         let store = Store::connect("127.0.0.1", port.parse().unwrap(), &options)?;
         store.add("probe", 0).map(|_| store)
     }

@@ -7,15 +7,15 @@ use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use nccl_launch::{Store, StoreOptions};
+use nccl_launch::{Store, StoreConfig};
 
 const ID: [u8; 128] = [0xA5; 128];
 
 /// The time, and the connections, still open.
 pub type Joined = (Duration, Box<dyn std::any::Any>);
 
-pub fn options() -> StoreOptions {
-    StoreOptions::default().secret(None)
+pub fn options() -> StoreConfig {
+    StoreConfig::default().secret(None)
 }
 
 /// Sockets on one thread that send the requests of PyTorch's client: the same bytes to any server.

@@ -5,22 +5,25 @@ use std::process;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use nccl::{Device, Error, ErrorKind, Result, Runtime};
+use nccl::{Device, Result, Runtime};
 
-use super::Job;
 use super::crew::{Company, Crew};
 use super::device::{self, Choice, Wish};
 use super::join::{Contact, Joiner, Seat};
 use super::leave::Presence;
 use super::machine::Machine;
 use super::membership::Membership;
-use super::record::{Text, fresh_token};
+use super::record::Text;
 use super::session::Session;
 use super::settings::{Choices, Settings};
+use super::{HostJob, Job};
+use crate::error::unavailable;
 use crate::launcher::{self, Overrides, Placement};
-use crate::store::StoreOptions;
+use crate::random::fresh_token;
+use crate::store::StoreConfig;
 
 /// Settings of a [`Job`]. What is not set here comes from the launcher's variables.
+/// Values are checked when the job is joined.
 ///
 /// ```no_run
 /// # use std::time::Duration;
@@ -36,9 +39,9 @@ use crate::store::StoreOptions;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct JobBuilder {
-    pub(super) overrides: Overrides,
+    overrides: Overrides,
     wish: Wish,
-    pub(super) choices: Choices,
+    choices: Choices,
 }
 
 macro_rules! setters {
@@ -99,63 +102,52 @@ impl JobBuilder {
     pub fn join(self) -> Result<Job> {
         let settings = self.choices.resolve()?;
         let placement = launcher::discover(&self.overrides)?;
-        let subject = format!("joining as rank {} of {}", placement.rank, placement.size);
-        let launcher = placement.launcher;
         let job = self
-            .join_as(placement, settings)
-            .map_err(|error| error.during(subject))?;
+            .join_as(&placement, settings)
+            .map_err(|error| error.during(joining(&placement)))?;
+        let launcher = placement.launcher;
         tracing::info!(rank = job.rank(), size = job.size(), launcher, runtime = %job.runtime(), "job joined");
         Ok(job)
     }
 
-    fn join_as(&self, placement: Placement, settings: Settings) -> Result<Job> {
-        let Placement {
-            rank,
-            size,
-            local_rank,
-            local_size,
-            ..
-        } = placement;
-        let host = Text::of(&placement.host);
-        let membership = Arc::new(Membership::first(rank, size));
-        if size == 1 {
-            let seat = Seat {
-                local_rank: local_rank.unwrap_or(0),
-                local_size: local_size.unwrap_or(1),
-            };
-            let company = Company::Alone {
-                placement: Box::new(placement),
-                meeting: Mutex::default(),
-            };
-            let crew = Crew::new(company, membership, host, settings);
-            return Ok(Job {
-                device: self.wish.choose(seat)?,
-                seat,
-                crew,
-            });
-        }
+    /// Joins the job with no runtime and no device, and waits until all ranks have. All ranks must
+    /// join in this way.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`join`](Self::join) that do not concern a runtime or a device.
+    pub fn join_without_device(self) -> Result<HostJob> {
+        let settings = self.choices.resolve()?;
+        let placement = launcher::discover(&self.overrides)?;
+        let (crew, seat) =
+            assemble(&placement, settings).map_err(|error| error.during(joining(&placement)))?;
+        Ok(HostJob { seat, crew })
+    }
+
+    fn join_as(&self, placement: &Placement, settings: Settings) -> Result<Job> {
         // A rank that knows its place need not wait for the others to learn that it has no device.
-        let early = local_rank.map(|local_rank| {
-            self.wish.choose(Seat {
-                local_rank,
-                local_size: local_size.unwrap_or(0),
-            })
-        });
+        let early = placement
+            .local_rank
+            .filter(|_| placement.size > 1)
+            .map(|local_rank| {
+                self.wish.choose(Seat {
+                    local_rank,
+                    local_size: placement.local_size.unwrap_or(0),
+                })
+            });
         let early = early.transpose()?;
-        let (presence, found) = connect(&placement, settings, membership.clone())?;
-        let seat = Seat {
-            local_rank: local_rank.unwrap_or(found.local_rank),
-            local_size: local_size.unwrap_or(found.local_size),
-        };
-        let crew = Crew::new(Company::Others(presence), membership, host, settings);
+        let (crew, seat) = assemble(placement, settings)?;
         let device = early
-            .filter(|_| local_size.is_some())
+            .filter(|_| placement.local_size.is_some())
             .map_or_else(|| self.wish.choose(seat), Ok);
-        let describe =
-            |device: Device| Choice::of(&device, &self.wish, &crew.host, settings.share_devices);
-        crew.agree_at("join", "", device.clone().and_then(describe), |all| {
-            device::check(&all)
-        })?;
+        if placement.size > 1 {
+            let describe = |device: Device| {
+                Choice::of(&device, &self.wish, &crew.host, settings.share_devices)
+            };
+            crew.agree_at("join", "", device.clone().and_then(describe), |all| {
+                device::check(&all)
+            })?;
+        }
         Ok(Job {
             device: device?,
             seat,
@@ -164,24 +156,49 @@ impl JobBuilder {
     }
 }
 
+fn joining(placement: &Placement) -> String {
+    format!("joining as rank {} of {}", placement.rank, placement.size)
+}
+
+/// Gives this rank its crew, and its seat on its host: the launcher's, or else the one found.
+fn assemble(placement: &Placement, settings: Settings) -> Result<(Crew, Seat)> {
+    let membership = Arc::new(Membership::first(placement.rank, placement.size));
+    let (company, found) = if placement.size == 1 {
+        let alone = Company::Alone {
+            placement: Box::new(placement.clone()),
+            meeting: Mutex::default(),
+        };
+        let only = Seat {
+            local_rank: 0,
+            local_size: 1,
+        };
+        (alone, only)
+    } else {
+        let (presence, found) = connect(placement, settings, membership.clone())?;
+        (Company::Others(presence), found)
+    };
+    let seat = Seat {
+        local_rank: placement.local_rank.unwrap_or(found.local_rank),
+        local_size: placement.local_size.unwrap_or(found.local_size),
+    };
+    let host = Text::of(&placement.host);
+    Ok((Crew::new(company, membership, host, settings), seat))
+}
+
 /// Finds the other ranks, and starts watching them.
-pub(super) fn connect(
+fn connect(
     placement: &Placement,
     settings: Settings,
     membership: Arc<Membership>,
 ) -> Result<(Presence, Seat)> {
     let started = Instant::now();
-    let options = StoreOptions::default().timeout(settings.timeout);
-    let mut meeting = launcher::meet(placement, &options)?;
+    let config = StoreConfig::default().timeout(settings.timeout);
+    let mut meeting = launcher::meet(placement, &config)?;
     let ip = meeting.store.local_ip();
     let listen =
         || TcpListener::bind((ip, 0)).and_then(|listener| Ok((listener.local_addr()?, listener)));
-    let (address, listener) = listen().map_err(|error| {
-        Error::new(
-            ErrorKind::Unavailable,
-            format!("cannot listen for neighbours on {ip}: {error}"),
-        )
-    })?;
+    let (address, listener) = listen()
+        .map_err(|error| unavailable(format!("cannot listen for neighbours on {ip}: {error}")))?;
     let contact = Contact {
         host: Text::of(&placement.host),
         machine: Machine::this(),

@@ -14,9 +14,13 @@ use super::record::{Fault, Record, Text, decode, encode};
 use super::round::{Channel, Patience};
 use super::session::Session;
 use super::settings::Settings;
-use super::{invalid, lock, ranks, remote};
-use crate::launcher::{Meeting, Placement};
-use crate::store::Store;
+use super::{invalid, join, lock, ranks, remote};
+use crate::launcher::{self, Meeting, Placement};
+use crate::random::fresh_token;
+use crate::store::{Store, StoreConfig};
+
+/// The part of a run's store that is the user's.
+const USER_PREFIX: &str = "user";
 
 pub(super) struct Crew {
     pub company: Company,
@@ -64,6 +68,23 @@ impl Crew {
             Company::Alone { .. } => None,
             Company::Others(presence) => Some(&presence.0),
         }
+    }
+
+    pub fn user_store(&self) -> Result<Store> {
+        let timeout = self.settings.timeout;
+        let of_run = match &self.company {
+            Company::Others(presence) => presence.0.store.clone(),
+            Company::Alone { placement, meeting } => match &mut *lock(meeting) {
+                Some(met) => met.0.clone(),
+                unmet => {
+                    let meeting =
+                        launcher::meet(placement, &StoreConfig::default().timeout(timeout))?;
+                    let store = join::of_run(&meeting.store, fresh_token()?);
+                    unmet.insert(Box::new((store, meeting))).0.clone()
+                }
+            },
+        };
+        Ok(of_run.with_prefix(USER_PREFIX).with_timeout(timeout))
     }
 
     pub fn adopt(&mut self, membership: Membership) {

@@ -14,10 +14,11 @@ use nccl::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
 use super::machine::Machine;
-use super::record::{Fault, KEYS_PER_REQUEST, Records, Text, decode, fresh_token};
+use super::record::{Fault, KEYS_PER_REQUEST, Records, Text, decode};
 use super::settings::{FOREVER, LEAST_HEARTBEAT_TIMEOUT, Settings};
 use super::{GLANCE, GRACE, invalid, ranks, timeout};
 use crate::launcher::{Meeting, Placement};
+use crate::random::fresh_token;
 use crate::store::Store;
 
 const ROOT: &str = "nccl-rs/1/job/";

@@ -2,17 +2,17 @@
 //!
 //! `join` admits the ranks and `device` checks their devices. From then on a `session` watches the
 //! neighbours on a `ring` of direct connections, and shares failures as `news` in the store. The
-//! collective calls of `host` are `round`s of agreement there. A `supervisor` ties each
+//! `collectives` are `round`s of agreement there. A `supervisor` ties each
 //! communicator to all this, and `explain`s its timeouts.
 
 mod builder;
 mod closing;
+mod collectives;
 mod compare;
 mod crew;
 mod device;
 mod explain;
-mod host;
-mod hosts;
+mod host_job;
 mod join;
 mod leave;
 mod link;
@@ -30,31 +30,29 @@ mod settings;
 mod supervisor;
 mod tandem;
 
-use std::fmt::{self, Display};
+use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use nccl::{Communicator, Config, Device, Error, ErrorKind, Result, Runtime, UniqueId};
+use nccl::{Communicator, Config, Device, Result, Runtime, UniqueId};
 
 pub use builder::JobBuilder;
-use crew::{Company, Crew};
-pub use hosts::Hosts;
+use crew::Crew;
+pub use host_job::HostJob;
 use join::Seat;
-use record::fresh_token;
 use supervisor::Warden;
 use tandem::supervise;
 
-use crate::launcher;
+use crate::error::{invalid, remote, timeout, unavailable};
+use crate::random::fresh_token;
 use crate::ranks;
-use crate::store::{Store, StoreOptions};
+use crate::store::Store;
 
 /// How often a rank that waits looks at what else could end the wait.
 const GLANCE: Duration = Duration::from_millis(200);
 /// How long a rank waits for another to pass on what it knows.
 const GRACE: Duration = Duration::from_secs(2);
-/// The part of a run's store that is the user's.
-const USER_PREFIX: &str = "user";
 
 /// This process's part in a job: its rank, its device, and a line to the other ranks.
 ///
@@ -63,7 +61,7 @@ const USER_PREFIX: &str = "user";
 ///
 /// A rank leaves the job when its `Job` and all its communicators are dropped, or when it exits
 /// with status 0. That is no failure, but a rank that then waits for it is told. A panic that drops
-/// the `Job`, or `exit` with another status, is a failure.
+/// the `Job` is a failure, and with glibc so is `exit` with another status.
 ///
 /// Threads may share it; their collective calls take turns. A process joins once.
 pub struct Job {
@@ -131,8 +129,12 @@ impl Job {
         self.device.runtime()
     }
 
-    /// Fails if a rank is lost or a [`verdict`](Self::verdict) has failed, until the job
-    /// [`recover`](Self::recover)s. It does not wait, so a long computation can ask now and then.
+    /// Tells whether the job can go on. It does not wait, so a long computation can ask now and then.
+    ///
+    /// # Errors
+    ///
+    /// `Remote` names a rank that is lost, and a failed [`verdict`](Self::verdict) gives its error
+    /// again. Either lasts until the job [`recover`](Self::recover)s.
     pub fn check(&self) -> Result<()> {
         self.crew.check()
     }
@@ -142,7 +144,8 @@ impl Job {
     ///
     /// # Errors
     ///
-    /// A job of one connects, or starts a store on loopback, at the first call, and that can fail.
+    /// A job of one connects, or starts a store on loopback, at the first call. That fails as
+    /// [`Store::connect`] or [`StoreServer::bind`](crate::StoreServer::bind) does.
     pub fn store(&self) -> Result<Store> {
         self.crew.user_store()
     }
@@ -199,25 +202,6 @@ impl Job {
     }
 }
 
-impl Crew {
-    fn user_store(&self) -> Result<Store> {
-        let timeout = self.settings.timeout;
-        let of_run = match &self.company {
-            Company::Others(presence) => presence.0.store.clone(),
-            Company::Alone { placement, meeting } => match &mut *lock(meeting) {
-                Some(met) => met.0.clone(),
-                unmet => {
-                    let meeting =
-                        launcher::meet(placement, &StoreOptions::default().timeout(timeout))?;
-                    let store = join::of_run(&meeting.store, fresh_token()?);
-                    unmet.insert(Box::new((store, meeting))).0.clone()
-                }
-            },
-        };
-        Ok(of_run.with_prefix(USER_PREFIX).with_timeout(timeout))
-    }
-}
-
 impl fmt::Debug for Job {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Job")
@@ -226,20 +210,8 @@ impl fmt::Debug for Job {
             .field("local_rank", &self.local_rank())
             .field("generation", &self.generation())
             .field("device", &self.device)
-            .finish()
+            .finish_non_exhaustive()
     }
-}
-
-fn invalid(message: impl Display) -> Error {
-    Error::new(ErrorKind::InvalidArgument, message)
-}
-
-fn remote(message: impl Display) -> Error {
-    Error::new(ErrorKind::Remote, message)
-}
-
-fn timeout(message: impl Display) -> Error {
-    Error::new(ErrorKind::Timeout, message)
 }
 
 /// A panic elsewhere must not keep a rank from leaving.
@@ -249,10 +221,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     let started = thread::Builder::new().name(name.to_owned()).spawn(work);
-    started.map(drop).map_err(|error| {
-        Error::new(
-            ErrorKind::Unavailable,
-            format!("cannot start the thread {name}: {error}"),
-        )
-    })
+    started
+        .map(drop)
+        .map_err(|error| unavailable(format!("cannot start the thread {name}: {error}")))
 }

@@ -162,18 +162,6 @@ impl Display for Fault {
     }
 }
 
-/// A number that no other run has, and that cannot be guessed.
-pub(super) fn fresh_token() -> Result<u128> {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).map_err(|error| {
-        Error::new(
-            ErrorKind::Unavailable,
-            format!("the system gives no random numbers: {error}"),
-        )
-    })?;
-    Ok(u128::from_le_bytes(bytes))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -8,22 +8,10 @@ use nccl::{Error, ErrorKind, Result};
 
 use super::interface::Preference;
 use super::{Env, invalid};
-use crate::store::{Store, StoreOptions, StoreServer};
+use crate::store::{Store, StoreConfig, StoreServer};
 
-/// Where a job's store is, as `MASTER_ADDR` and `MASTER_PORT` say it. With this a launcher of
-/// your own hosts a store where its ranks will look, and a rank joins the store of a Python rank 0.
-///
-/// ```
-/// use nccl_launch::{Endpoint, StoreOptions};
-///
-/// let options = StoreOptions::default();
-/// let (server, store) = Endpoint::new("localhost", 0)?.serve(&options)?;
-/// store.set("greeting", b"hello")?;
-///
-/// let elsewhere = Endpoint::new("localhost", server.local_addr().port())?.connect(&options)?;
-/// assert_eq!(elsewhere.get("greeting")?, b"hello");
-/// # Ok::<(), nccl::Error>(())
-/// ```
+/// Where a job's store is, as `MASTER_ADDR` and `MASTER_PORT` say it. `nccl-rs run` hosts its
+/// store with this too, so that it is where the ranks will look.
 #[derive(Clone, Debug)]
 pub struct Endpoint {
     host: String,
@@ -36,8 +24,11 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// `host` is a name or an IP address, which may be in brackets. Anything else is an
-    /// `InvalidArgument`. Nothing is looked up yet.
+    /// `host` is a name or an IP address, which may be in brackets. Nothing is looked up yet.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if it is neither.
     pub fn new(host: &str, port: u16) -> Result<Self> {
         let env = Env::of_process();
         Ok(Self::at(given_host(host)?, port, "", Some(&env.host), &env))
@@ -70,15 +61,17 @@ impl Endpoint {
         self.port
     }
 
-    /// Hosts the store on one address, and connects to it. Port 0 picks a free port.
+    /// HostJob the store on one address, and connects to it. Port 0 picks a free port.
     ///
     /// The address is the first of the host's that belongs to this machine. If none does, as with
     /// a Kubernetes service, it is this machine's own address on the network; never all of them,
     /// unless the host is `0.0.0.0` or `::`.
     ///
-    /// Fails if the port is in use, and with `Timeout` if the name does not resolve in time.
-    pub fn serve(&self, options: &StoreOptions) -> Result<(StoreServer, Store)> {
-        let named = self.resolve(options.time_limit())?;
+    /// # Errors
+    ///
+    /// `Unavailable` if the port is in use, and `Timeout` if the name does not resolve in time.
+    pub fn serve(&self, config: &StoreConfig) -> Result<(StoreServer, Store)> {
+        let named = self.resolve(config.timeout)?;
         let ip = match self
             .instead_of_loopback()
             .or_else(|| named.into_iter().find(is_local))
@@ -95,20 +88,21 @@ impl Endpoint {
                 ip
             }
         };
-        serve_at(SocketAddr::new(ip, self.port), options).map_err(|error| self.explain(error))
+        serve_at(SocketAddr::new(ip, self.port), config).map_err(|error| self.explain(error))
     }
 
-    /// Connects to the store, as [`Store::connect`] does, waiting for it to appear.
+    /// Connects to the store, waiting for it to appear, and counts this process as a worker.
     ///
-    /// It also counts this process as a worker, as PyTorch's client does: a Python rank 0 that
-    /// hosts the store does not go on until all its workers have come.
-    pub fn connect(&self, options: &StoreOptions) -> Result<Store> {
+    /// # Errors
+    ///
+    /// As for [`Store::connect`].
+    pub fn connect(&self, config: &StoreConfig) -> Result<Store> {
         let ip = self
             .instead_of_loopback()
             .or_else(|| self.host.parse().ok());
         let host = ip.map_or_else(|| self.host.clone(), |ip| reachable(ip).to_string());
         let store =
-            Store::connect(&host, self.port, options).map_err(|error| self.explain(error))?;
+            Store::connect(&host, self.port, config).map_err(|error| self.explain(error))?;
         store.announce_worker().map(|()| store)
     }
 
@@ -157,13 +151,10 @@ impl Display for Endpoint {
     }
 }
 
-pub(super) fn serve_at(
-    address: SocketAddr,
-    options: &StoreOptions,
-) -> Result<(StoreServer, Store)> {
-    let server = StoreServer::bind(address, options)?;
+pub(super) fn serve_at(address: SocketAddr, config: &StoreConfig) -> Result<(StoreServer, Store)> {
+    let server = StoreServer::bind(address, config)?;
     let host = reachable(address.ip()).to_string();
-    let store = Store::connect(&host, server.local_addr().port(), options)?;
+    let store = Store::connect(&host, server.local_addr().port(), config)?;
     Ok((server, store))
 }
 

@@ -8,7 +8,7 @@ use nccl::{Error, ErrorKind, Result};
 use super::endpoint::serve_at;
 use super::meet::Meeting;
 use super::{Channel, Placement, Scope, folder, pmi, pmix, unavailable};
-use crate::store::{Store, StoreOptions};
+use crate::store::{Store, StoreConfig};
 
 /// The key in PMI and PMIx.
 pub(super) const KEY: &str = "nccl-rs.invitation";
@@ -27,18 +27,18 @@ pub(super) fn meet(
     placement: &Placement,
     channel: &Channel,
     scope: &Scope,
-    options: &StoreOptions,
+    config: &StoreConfig,
 ) -> Result<Meeting> {
-    let limit = options.time_limit();
+    let limit = config.timeout;
     if placement.rank != 0 {
         let text = match channel {
             Channel::Folder(parent) => folder::read(parent, placement, limit)?,
             Channel::Pmi(fd) => pmi::broadcast(*fd, placement, None, limit)?,
             Channel::Pmix(library) => pmix::read(library, limit)?,
         };
-        return accept(&text, options);
+        return accept(&text, config);
     }
-    let hosted = host(scope, options);
+    let hosted = host(scope, config);
     let text = hosted
         .as_ref()
         .map_or_else(|_| format!("{VERSION},{FAILED},"), |(_, text)| text.clone());
@@ -65,24 +65,24 @@ fn send(
     })
 }
 
-fn host(scope: &Scope, options: &StoreOptions) -> Result<(Meeting, String)> {
+fn host(scope: &Scope, config: &StoreConfig) -> Result<(Meeting, String)> {
     let ip = match scope {
         Scope::Loopback => Ipv4Addr::LOCALHOST.into(),
         Scope::Network(interface) => interface.address()?,
     };
     // The user's own secret stays off the channel, which a launcher need not encrypt.
-    let secret = if options.has_secret() {
+    let secret = if config.has_secret() {
         String::new()
     } else {
-        super::meet::fresh_secret()?
+        crate::random::fresh_secret()?
     };
-    let options = with_secret(options, &secret);
-    let (server, store) = serve_at(SocketAddr::new(ip, 0), &options)?;
+    let config = with_secret(config, &secret);
+    let (server, store) = serve_at(SocketAddr::new(ip, 0), &config)?;
     let text = format!("{VERSION},{},{secret}", server.local_addr());
     Ok((Meeting::at_rank_0(store, Some(server)), text))
 }
 
-fn accept(text: &str, options: &StoreOptions) -> Result<Meeting> {
+fn accept(text: &str, config: &StoreConfig) -> Result<Meeting> {
     // The text is never quoted, as it holds the secret.
     let unreadable =
         || unavailable("rank 0's invitation is unreadable: is it another version of nccl-launch?");
@@ -97,14 +97,14 @@ fn accept(text: &str, options: &StoreOptions) -> Result<Meeting> {
         ),
         _ => return Err(unreadable()),
     };
-    let options = with_secret(options, secret);
-    let store = Store::connect(&address.ip().to_string(), address.port(), &options)?;
+    let config = with_secret(config, secret);
+    let store = Store::connect(&address.ip().to_string(), address.port(), &config)?;
     Ok(Meeting::at_rank_0(store, None))
 }
 
-fn with_secret(options: &StoreOptions, secret: &str) -> StoreOptions {
+fn with_secret(config: &StoreConfig, secret: &str) -> StoreConfig {
     match secret {
-        "" => options.clone(),
-        secret => options.clone().secret(Some(secret)),
+        "" => config.clone(),
+        secret => config.clone().secret(Some(secret)),
     }
 }

@@ -5,8 +5,9 @@ use std::net::Ipv4Addr;
 use nccl::{Error, ErrorKind, Result};
 
 use super::endpoint::serve_at;
-use super::{Placement, Route, unavailable};
-use crate::store::{Store, StoreOptions, StoreServer};
+use super::{Placement, Route};
+use crate::random::fresh_secret;
+use crate::store::{Store, StoreConfig, StoreServer};
 
 /// This rank's connection to the job's store.
 pub(crate) struct Meeting {
@@ -33,19 +34,19 @@ impl Meeting {
     }
 }
 
-/// Hosts the store or connects to it. When this returns, the others need no further call of this
+/// HostJob the store or connects to it. When this returns, the others need no further call of this
 /// rank's into PMI or PMIx.
 ///
 /// A store at a known port may be another job's. The job's handshake compares identities.
-pub(crate) fn meet(placement: &Placement, options: &StoreOptions) -> Result<Meeting> {
-    follow_route(placement, options).map_err(|error| match &placement.route {
+pub(crate) fn meet(placement: &Placement, config: &StoreConfig) -> Result<Meeting> {
+    follow_route(placement, config).map_err(|error| match &placement.route {
         _ if error.kind() != ErrorKind::Timeout => error,
         #[cfg(unix)]
         Route::Invited {
             channel: super::Channel::Pmi(_),
             ..
         } => match &placement.roll_call {
-            Some(at) => super::roll_call::explain(error, at, placement, options),
+            Some(at) => super::roll_call::explain(error, at, placement, config),
             None => error,
         },
         _ if placement.rank == 0 => error,
@@ -56,22 +57,22 @@ pub(crate) fn meet(placement: &Placement, options: &StoreOptions) -> Result<Meet
     })
 }
 
-fn follow_route(placement: &Placement, options: &StoreOptions) -> Result<Meeting> {
+fn follow_route(placement: &Placement, config: &StoreConfig) -> Result<Meeting> {
     match &placement.route {
         Route::Alone => {
-            let options = match options.has_secret() {
-                true => options.clone(),
-                false => options.clone().secret(Some(&fresh_secret()?)),
+            let config = match config.has_secret() {
+                true => config.clone(),
+                false => config.clone().secret(Some(&fresh_secret()?)),
             };
-            let (server, store) = serve_at((Ipv4Addr::LOCALHOST, 0).into(), &options)?;
+            let (server, store) = serve_at((Ipv4Addr::LOCALHOST, 0).into(), &config)?;
             Ok(Meeting::at_rank_0(store, Some(server)))
         }
         Route::Known(endpoint) if placement.rank == 0 => {
-            let (server, store) = endpoint.serve(options)?;
+            let (server, store) = endpoint.serve(config)?;
             Ok(Meeting::at_rank_0(store, Some(server)))
         }
         Route::Known(endpoint) | Route::Agent(endpoint) => {
-            let store = endpoint.connect(options)?;
+            let store = endpoint.connect(config)?;
             let hosted_by_rank_0 = matches!(placement.route, Route::Known(_));
             Ok(Meeting {
                 hosted_by_rank_0,
@@ -80,19 +81,11 @@ fn follow_route(placement: &Placement, options: &StoreOptions) -> Result<Meeting
         }
         #[cfg(unix)]
         Route::Invited { channel, scope } => {
-            super::invitation::meet(placement, channel, scope, options)
+            super::invitation::meet(placement, channel, scope, config)
         }
         #[cfg(not(unix))]
-        Route::Invited { .. } => Err(unavailable(
+        Route::Invited { .. } => Err(super::unavailable(
             "on this system a job needs MASTER_ADDR to be set",
         )),
     }
-}
-
-/// 128 random bits, in hexadecimal.
-pub(super) fn fresh_secret() -> Result<String> {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes)
-        .map_err(|error| unavailable(format!("cannot make a secret: {error}")))?;
-    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
 }

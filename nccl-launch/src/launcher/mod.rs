@@ -26,6 +26,7 @@ use std::path::PathBuf;
 
 use nccl::Result;
 
+use crate::error::{invalid, unavailable};
 pub use endpoint::Endpoint;
 use env::Env;
 pub use interface::nccl_address;
@@ -100,12 +101,4 @@ enum Scope {
 /// Reads this process's place from its environment. Opens no socket and no file.
 pub(crate) fn discover(overrides: &Overrides) -> Result<Placement> {
     discover::placement(&Env::of_process(), overrides)
-}
-
-fn invalid(message: impl std::fmt::Display) -> nccl::Error {
-    nccl::Error::new(nccl::ErrorKind::InvalidArgument, message)
-}
-
-fn unavailable(message: impl std::fmt::Display) -> nccl::Error {
-    nccl::Error::new(nccl::ErrorKind::Unavailable, message)
 }

@@ -11,10 +11,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
-use nccl::{Error, ErrorKind, Result};
+use nccl::{Error, Result};
 
 use super::invitation::KEY;
-use super::{invalid, unavailable};
+use crate::error::{invalid, timeout, unavailable};
 
 const PMIX_GLOBAL: u8 = 3;
 const PMIX_STRING: u16 = 3;
@@ -103,10 +103,6 @@ fn within<T: Send + 'static>(
         .spawn(move || drop(done.send(Session::start(api).and_then(work))))
         .map_err(|error| unavailable(format!("cannot start a thread for PMIx: {error}")))?;
     outcome.recv_timeout(limit).ok().transpose()
-}
-
-fn timeout(message: String) -> Error {
-    Error::new(ErrorKind::Timeout, message)
 }
 
 fn no_way(why: String) -> Error {

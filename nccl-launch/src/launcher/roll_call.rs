@@ -7,7 +7,7 @@ use nccl::{Error, ErrorKind, Result};
 
 use super::{Endpoint, Placement};
 use crate::ranks;
-use crate::store::StoreOptions;
+use crate::store::StoreConfig;
 
 /// The time after the deadline for finding out who is missing.
 pub(super) const LIMIT: Duration = Duration::from_secs(5);
@@ -19,12 +19,12 @@ pub(super) fn explain(
     timeout: Error,
     at: &Endpoint,
     placement: &Placement,
-    options: &StoreOptions,
+    config: &StoreConfig,
 ) -> Error {
-    let options = options.clone().timeout(LIMIT);
+    let config = config.clone().timeout(LIMIT);
     let prefix = format!("nccl-rs/1/roll-call/{}", placement.identity);
     let call = || -> Result<String> {
-        let (_server, store) = at.serve(&options)?;
+        let (_server, store) = at.serve(&config)?;
         let store = store.with_prefix(&prefix);
         // Always waits in full, as nobody sets this key.
         store.wait_for(&["never"], ANSWERS)?;
@@ -42,7 +42,7 @@ pub(super) fn explain(
         Ok(found)
     };
     let answer = || -> Result<String> {
-        let store = at.connect(&options)?.with_prefix(&prefix);
+        let store = at.connect(&config)?.with_prefix(&prefix);
         store.set(&placement.rank.to_string(), &[])?;
         Ok(String::from_utf8_lossy(&store.get("found")?)
             .escape_debug()

@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use hmac::{Hmac, KeyInit, Mac};
-use nccl::{Error, ErrorKind, Result};
+use nccl::Result;
 use sha2::Sha256;
 
 /// Random bytes that are used once.
@@ -36,14 +36,7 @@ impl fmt::Debug for Secret {
 
 /// Fresh random bytes from the operating system.
 pub(crate) fn challenge() -> Result<Challenge> {
-    let mut bytes = Challenge::default();
-    getrandom::fill(&mut bytes).map_err(|cause| {
-        Error::new(
-            ErrorKind::Unavailable,
-            format!("the system gives no random numbers: {cause}"),
-        )
-    })?;
-    Ok(bytes)
+    crate::random::bytes()
 }
 
 /// The proof for both sides' challenges, the connecting side's first. `role` names the protocol and

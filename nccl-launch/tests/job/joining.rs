@@ -44,7 +44,12 @@ fn the_builder_joins_threads_without_any_variable() {
         sum(&job.communicator(&Config::default())?, 10 + rank as u64)
     };
     fn is_shareable<T: Send + Sync>() {}
-    is_shareable::<Job>();
+    is_shareable::<(Job, nccl_launch::JobBuilder, nccl_launch::HostJob)>();
+    is_shareable::<(
+        nccl_launch::Store,
+        nccl_launch::StoreConfig,
+        nccl_launch::StoreServer,
+    )>();
     thread::scope(|scope| {
         for thread in [0, 1].map(|i| scope.spawn(move || rank(i))) {
             assert_eq!(thread.join().unwrap().unwrap(), 21);

@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
-use nccl_launch::{Store, StoreOptions, StoreServer};
+use nccl_launch::{Store, StoreConfig, StoreServer};
 
 use crate::assert_has;
 use crate::pytorch::sandbox::{Host, python};
@@ -79,7 +79,7 @@ impl Launch {
                 (None, None),
             ),
             Venue::Agent => {
-                let server = StoreServer::bind(any, &StoreOptions::default().secret(None)).unwrap();
+                let server = StoreServer::bind(any, &StoreConfig::default().secret(None)).unwrap();
                 (server.local_addr(), (Some(server), None))
             }
             Venue::PyTorch(backend) => {
@@ -186,7 +186,7 @@ impl Launch {
     }
 
     pub fn store(&self) -> Store {
-        let options = StoreOptions::default().secret(None).timeout(DEADLINE);
+        let options = StoreConfig::default().secret(None).timeout(DEADLINE);
         Store::connect(
             &self.address.ip().to_string(),
             self.address.port(),

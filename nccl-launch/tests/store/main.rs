@@ -17,21 +17,21 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use nccl::{ErrorKind, Result};
-use nccl_launch::{Store, StoreOptions, StoreServer};
+use nccl_launch::{Store, StoreConfig, StoreServer};
 
 /// A deadline that only a broken test reaches.
 const LONG: Duration = Duration::from_secs(60);
 const VALIDATE: [u8; 5] = [0x00, 0xCE, 0xF7, 0x85, 0x3C];
 
-fn options() -> StoreOptions {
-    StoreOptions::default().secret(None).timeout(LONG)
+fn options() -> StoreConfig {
+    StoreConfig::default().secret(None).timeout(LONG)
 }
 
-fn serve(options: &StoreOptions) -> StoreServer {
+fn serve(options: &StoreConfig) -> StoreServer {
     StoreServer::bind((Ipv4Addr::LOCALHOST, 0).into(), options).unwrap()
 }
 
-fn connect(server: &StoreServer, options: &StoreOptions) -> Result<Store> {
+fn connect(server: &StoreServer, options: &StoreConfig) -> Result<Store> {
     Store::connect("127.0.0.1", server.local_addr().port(), options)
 }
 

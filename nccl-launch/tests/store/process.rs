@@ -22,7 +22,7 @@ fn after(setup: &str, body: impl FnOnce()) {
 #[test]
 fn the_default_secret_is_the_variable() {
     after("export NCCL_RS_SECRET='sesame\r'", || {
-        let server = serve(&StoreOptions::default());
+        let server = serve(&StoreConfig::default());
         connect(&server, &options().secret(Some("sesame"))).unwrap();
         assert_fails(
             connect(&server, &options()),

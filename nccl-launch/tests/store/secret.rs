@@ -1,6 +1,6 @@
 use super::*;
 
-fn knowing(secret: &str) -> StoreOptions {
+fn knowing(secret: &str) -> StoreConfig {
     options().secret(Some(secret))
 }
 

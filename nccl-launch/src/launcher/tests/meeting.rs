@@ -8,17 +8,18 @@ use std::time::Duration;
 use nccl::{ErrorKind, Result};
 
 use super::{assert_fails, place};
+use crate::launcher::Endpoint;
 use crate::launcher::{Meeting, Placement, folder, meet};
-use crate::{Endpoint, Store, StoreOptions, StoreServer};
+use crate::{Store, StoreConfig, StoreServer};
 
-pub fn options() -> StoreOptions {
-    StoreOptions::default()
+pub fn config() -> StoreConfig {
+    StoreConfig::default()
         .secret(None)
         .timeout(Duration::from_secs(60))
 }
 
-pub fn brief() -> StoreOptions {
-    options().timeout(Duration::from_millis(50))
+pub fn brief() -> StoreConfig {
+    config().timeout(Duration::from_millis(50))
 }
 
 #[track_caller]
@@ -31,7 +32,7 @@ pub fn assert_same_store(one: &Meeting, other: &Meeting) {
 pub fn assert_private(meeting: &Meeting) {
     let address = meeting.server.as_ref().unwrap().local_addr();
     assert_eq!(address.ip(), Ipv4Addr::LOCALHOST);
-    let stranger = Store::connect("127.0.0.1", address.port(), &options());
+    let stranger = Store::connect("127.0.0.1", address.port(), &config());
     assert_fails(stranger.and_then(|store| store.add("probe", 0)), "secret");
 }
 
@@ -53,7 +54,7 @@ fn on_a_port(address: &str) -> (Meeting, impl Fn(&str) -> Result<Meeting> + use<
             .unwrap()
             .port();
         let base = format!("WORLD_SIZE=2 MASTER_ADDR={address} MASTER_PORT={port}");
-        let join = move |words: &str| meet(&place(&format!("{base} {words}"))?, &options());
+        let join = move |words: &str| meet(&place(&format!("{base} {words}"))?, &config());
         join("RANK=0").ok().map(|meeting| (meeting, join))
     };
     (0..10).find_map(attempt).unwrap()
@@ -61,20 +62,20 @@ fn on_a_port(address: &str) -> (Meeting, impl Fn(&str) -> Result<Meeting> + use<
 
 #[test]
 fn a_job_of_one_gets_a_private_store() {
-    assert_private(&meet(&place("").unwrap(), &options()).unwrap());
+    assert_private(&meet(&place("").unwrap(), &config()).unwrap());
 }
 
 #[test]
 fn two_jobs_on_one_node_meet_apart_and_leave_nothing() {
     let tmp = tempfile::tempdir().unwrap();
-    let join = |job, rank| meet(&on_one_node(tmp.path(), job, rank), &options()).unwrap();
+    let join = |job, rank| meet(&on_one_node(tmp.path(), job, rank), &config()).unwrap();
     let (a0, b0, b1, a1) = (join("a", 0), join("../b", 0), join("../b", 1), join("a", 1));
     assert_same_store(&a0, &a1);
     assert_eq!(b1.store.try_get("probe").unwrap(), None);
     assert_same_store(&b0, &b1);
     assert_private(&a0);
     assert_fails(
-        meet(&on_one_node(tmp.path(), "a", 0), &options()),
+        meet(&on_one_node(tmp.path(), "a", 0), &config()),
         "another rank 0 of the job a",
     );
     assert_same_store(&a0, &join("a", 1));
@@ -89,17 +90,14 @@ fn a_crashed_runs_file_is_never_used() {
     let tmp = tempfile::tempdir().unwrap();
     let ranks = [0, 1].map(|rank| on_one_node(tmp.path(), "a", rank));
     let file = folder::path(tmp.path(), &ranks[0]).unwrap();
-    let old = StoreServer::bind((Ipv4Addr::LOCALHOST, 0).into(), &options()).unwrap();
+    let old = StoreServer::bind((Ipv4Addr::LOCALHOST, 0).into(), &config()).unwrap();
     for leftover in [format!("1,{},", old.local_addr()), "1,127.0".into()] {
         fs::write(&file, leftover).unwrap();
         let error = assert_fails(meet(&ranks[1], &brief()), "rank 0 did not arrive");
         assert_eq!(error.kind(), ErrorKind::Timeout);
         thread::scope(|scope| {
-            let early = scope.spawn(|| meet(&ranks[1], &options()).unwrap());
-            assert_same_store(
-                &meet(&ranks[0], &options()).unwrap(),
-                &early.join().unwrap(),
-            );
+            let early = scope.spawn(|| meet(&ranks[1], &config()).unwrap());
+            assert_same_store(&meet(&ranks[0], &config()).unwrap(), &early.join().unwrap());
         });
     }
     assert_eq!(old.client_count(), 0);
@@ -109,7 +107,7 @@ fn a_crashed_runs_file_is_never_used() {
 fn old_leftovers_are_removed_but_not_a_long_jobs_file() {
     let tmp = tempfile::tempdir().unwrap();
     let [long, dead, new] = ["long", "dead", "new"].map(|job| on_one_node(tmp.path(), job, 0));
-    let _running = meet(&long, &options()).unwrap();
+    let _running = meet(&long, &config()).unwrap();
     let files = [&long, &dead].map(|job| folder::path(tmp.path(), job).unwrap());
     for path in &files {
         let file = fs::File::options()
@@ -119,7 +117,7 @@ fn old_leftovers_are_removed_but_not_a_long_jobs_file() {
             .unwrap();
         file.set_modified(std::time::UNIX_EPOCH).unwrap();
     }
-    meet(&new, &options()).unwrap();
+    meet(&new, &config()).unwrap();
     assert_eq!(files.map(|path| path.exists()), [true, false]);
 }
 
@@ -146,7 +144,7 @@ fn a_folder_that_is_not_private_is_refused() {
 fn the_users_secret_stays_in_force_and_off_the_channel() {
     let tmp = tempfile::tempdir().unwrap();
     let ranks = [0, 1].map(|rank| on_one_node(tmp.path(), "a", rank));
-    let secret = options().secret(Some("sesame"));
+    let secret = config().secret(Some("sesame"));
     let host = meet(&ranks[0], &secret).unwrap();
     let posted = fs::read_to_string(folder::path(tmp.path(), &ranks[0]).unwrap()).unwrap();
     assert!(!posted.contains("sesame"));
@@ -191,13 +189,13 @@ fn a_second_rank_0_names_the_port() {
 fn under_an_agent_rank_0_is_a_client_too() {
     let (server, store) = Endpoint::new("127.0.0.1", 0)
         .unwrap()
-        .serve(&options())
+        .serve(&config())
         .unwrap();
     let words = format!(
         "RANK=0 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={} TORCHELASTIC_USE_AGENT_STORE=True",
         server.local_addr().port(),
     );
-    let meeting = meet(&place(&words).unwrap(), &options()).unwrap();
+    let meeting = meet(&place(&words).unwrap(), &config()).unwrap();
     assert!(meeting.server.is_none() && !meeting.hosted_by_rank_0);
     meeting.store.set("key", b"value").unwrap();
     assert_eq!(store.get("key").unwrap(), b"value");

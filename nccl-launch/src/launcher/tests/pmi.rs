@@ -7,15 +7,15 @@ use std::thread;
 
 use nccl::{ErrorKind, Result};
 
-use super::meeting::{assert_private, assert_same_store, brief, options};
+use super::meeting::{assert_private, assert_same_store, brief, config};
 use super::{assert_fails, place};
-use crate::StoreOptions;
+use crate::StoreConfig;
 use crate::launcher::{Meeting, meet};
 
-fn join(fd: i32, words: &str, options: &StoreOptions) -> Result<Meeting> {
+fn join(fd: i32, words: &str, config: &StoreConfig) -> Result<Meeting> {
     meet(
         &place(&format!("PMI_SIZE=2 PMI_FD={fd} MPI_LOCALRANKID=0 {words}"))?,
-        options,
+        config,
     )
 }
 
@@ -56,7 +56,7 @@ fn join_under(value: &mut String, words: &str) -> (Result<Meeting>, String) {
     };
     thread::scope(|scope| {
         let launcher = scope.spawn(launcher);
-        let meeting = join(ours.as_raw_fd(), words, &options());
+        let meeting = join(ours.as_raw_fd(), words, &config());
         ours.shutdown(std::net::Shutdown::Both).unwrap();
         (meeting, launcher.join().unwrap())
     })
@@ -111,7 +111,7 @@ fn a_launcher_that_misbehaves_is_an_error() {
     ] {
         let (ours, mut theirs) = inherited_pair();
         theirs.write_all(answer.as_bytes()).unwrap();
-        assert_fails(join(ours.as_raw_fd(), "PMI_RANK=1", &options()), message);
+        assert_fails(join(ours.as_raw_fd(), "PMI_RANK=1", &config()), message);
     }
     let (ours, theirs) = inherited_pair();
     let silent = assert_fails(
@@ -121,7 +121,7 @@ fn a_launcher_that_misbehaves_is_an_error() {
     assert_eq!(silent.kind(), ErrorKind::Timeout);
     drop(theirs);
     assert_fails(
-        join(ours.as_raw_fd(), "PMI_RANK=1", &options()),
+        join(ours.as_raw_fd(), "PMI_RANK=1", &config()),
         "has closed it",
     );
 }
@@ -130,12 +130,12 @@ fn a_launcher_that_misbehaves_is_an_error() {
 fn a_descriptor_that_is_no_socket_is_left_alone() {
     let file = tempfile::tempfile().unwrap();
     assert_fails(
-        join(file.as_raw_fd(), "PMI_RANK=1", &options()),
+        join(file.as_raw_fd(), "PMI_RANK=1", &config()),
         "is not a socket",
     );
     assert_eq!(file.metadata().unwrap().len(), 0);
     assert_fails(
-        join(i32::MAX, "PMI_RANK=1", &options()),
+        join(i32::MAX, "PMI_RANK=1", &config()),
         "PMI_FD is \"2147483647\"",
     );
 }

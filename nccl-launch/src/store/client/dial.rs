@@ -10,7 +10,7 @@ use socket2::SockRef;
 
 use super::link::{Link, garbled, left, lost, silent};
 use super::{GRACE, after};
-use crate::store::StoreOptions;
+use crate::store::StoreConfig;
 use crate::store::auth::{self, Secret};
 use crate::store::greeting::{self, CLIENT_ROLE, SERVER_ROLE, VERSION};
 use crate::store::wire::{MAGIC, Request};
@@ -20,7 +20,7 @@ use crate::store::wire::{MAGIC, Request};
 pub fn connect(
     host: &str,
     port: u16,
-    options: &StoreOptions,
+    config: &StoreConfig,
     mut resolve: impl FnMut(&str, u16, Instant) -> io::Result<Vec<SocketAddr>>,
 ) -> Result<(Link, SocketAddr, IpAddr)> {
     let host = host.trim();
@@ -47,7 +47,7 @@ pub fn connect(
         ));
     }
 
-    let deadline = after(options.timeout);
+    let deadline = after(config.timeout);
     let mut pause = Duration::from_millis(2);
     // An address that swallows packets must not use up the time of the others.
     let mut patience = 4 * GRACE;
@@ -60,7 +60,7 @@ pub fn connect(
             Vec::new()
         });
         for address in addresses {
-            match open(address, options.secret.as_ref(), step(patience)) {
+            match open(address, config.secret.as_ref(), step(patience)) {
                 Ok((link, local_ip)) => return Ok((link, address, local_ip)),
                 Err(cause) if matches!(cause.kind(), ErrorKind::Timeout | ErrorKind::Remote) => {
                     causes.push(format!("{address}: {cause}"));
@@ -69,11 +69,7 @@ pub fn connect(
             }
         }
         let Some(left) = left(deadline) else {
-            let cause = format!(
-                "gave up after {:?} ({})",
-                options.timeout,
-                causes.join("; ")
-            );
+            let cause = format!("gave up after {:?} ({})", config.timeout, causes.join("; "));
             return Err(failed(ErrorKind::Timeout, &cause));
         };
         thread::sleep(pause.min(left));

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use nccl::{Error, ErrorKind, Result};
 
 use self::link::Link;
-use super::StoreOptions;
+use super::StoreConfig;
 use super::auth::Secret;
 use super::greeting::Instance;
 use super::wire::{self, Blobs, MAX_FRAME, MAX_KEY, MAX_LIST, MAX_VALUE};
@@ -28,11 +28,11 @@ const MAX_IDLE: usize = 8;
 /// so one thread's wait never holds up another thread.
 ///
 /// ```
-/// use nccl_launch::{Store, StoreOptions, StoreServer};
+/// use nccl_launch::{Store, StoreConfig, StoreServer};
 ///
-/// let options = StoreOptions::default();
-/// let server = StoreServer::bind("127.0.0.1:0".parse()?, &options)?;
-/// let store = Store::connect("127.0.0.1", server.local_addr().port(), &options)?;
+/// let config = StoreConfig::default();
+/// let server = StoreServer::bind("127.0.0.1:0".parse()?, &config)?;
+/// let store = Store::connect("127.0.0.1", server.local_addr().port(), &config)?;
 /// store.set("epoch", b"7")?;
 /// assert_eq!(store.add("epoch", 1)?, 8);
 /// assert_eq!(store.get("epoch")?, b"8");
@@ -65,22 +65,26 @@ impl Store {
     /// Connects to `host`: a name, or an address with or without brackets.
     ///
     /// The server may start later. The name is looked up and all its addresses are tried, again and
-    /// again, until the timeout of `options`; then the error is `Timeout`, with the last cause.
-    /// A secret that differs, or that only one side has, is `InvalidArgument` at once. A server
-    /// that is full, or is no store, is `Unavailable`.
-    pub fn connect(host: &str, port: u16, options: &StoreOptions) -> Result<Self> {
-        let (link, address, local_ip) = dial::connect(host, port, options, dial::resolve)?;
+    /// again, until the timeout of `config`.
+    ///
+    /// # Errors
+    ///
+    /// `Timeout`, with the last cause. A malformed host, port 0, or a secret that differs or that
+    /// only one side has, is `InvalidArgument` at once. A server that is full, or is no store, is
+    /// `Unavailable`.
+    pub fn connect(host: &str, port: u16, config: &StoreConfig) -> Result<Self> {
+        let (link, address, local_ip) = dial::connect(host, port, config, dial::resolve)?;
         let pool = Pool {
             address,
             local_ip,
-            secret: options.secret.clone(),
+            secret: config.secret.clone(),
             instance: link.instance,
             idle: Mutex::new(vec![link]),
         };
         Ok(Self {
             pool: Arc::new(pool),
             prefix: "/".into(),
-            timeout: options.timeout,
+            timeout: config.timeout,
         })
     }
 
@@ -104,21 +108,37 @@ impl Store {
     }
 
     /// Stores `value` under `key`. Once this returns, every client sees it.
+    ///
+    /// # Errors
+    ///
+    /// Those of [any call](Self#errors).
     pub fn set(&self, key: &str, value: &[u8]) -> Result<()> {
         self.on_key("set", key, &[value], |link, key| link.set(key, value))
     }
 
     /// The value of `key`. Waits until the key exists.
+    ///
+    /// # Errors
+    ///
+    /// Those of [any call](Self#errors). `Timeout` if the key was not set in time.
     pub fn get(&self, key: &str) -> Result<Vec<u8>> {
         Ok(self.multi_get(&[key])?.remove(0))
     }
 
     /// The value of `key`, or `None` if it does not exist now.
+    ///
+    /// # Errors
+    ///
+    /// Those of [any call](Self#errors).
     pub fn try_get(&self, key: &str) -> Result<Option<Vec<u8>>> {
         self.on_key("get", key, &[], Link::try_get)
     }
 
     /// The values of `keys`, in their order. Waits until all exist.
+    ///
+    /// # Errors
+    ///
+    /// Those of [any call](Self#errors). `Timeout` if a key was not set in time.
     pub fn multi_get(&self, keys: &[impl AsRef<str>]) -> Result<Vec<Vec<u8>>> {
         self.on_keys("get", keys, self.timeout, |link, keys, until| {
             link.fetch(keys, until)
@@ -126,13 +146,21 @@ impl Store {
     }
 
     /// Waits until all of `keys` exist.
+    ///
+    /// # Errors
+    ///
+    /// Those of [any call](Self#errors). `Timeout` if a key was not set in time.
     pub fn wait(&self, keys: &[impl AsRef<str>]) -> Result<()> {
         self.wait_within(keys, self.timeout)
     }
 
     /// Adds `amount` to the number under `key`, atomically, and returns the sum. A missing key
-    /// counts as 0. The number is stored as decimal text; any other value, or an overflow, is
-    /// `InvalidArgument`. (PyTorch's server hangs up on such a value, which is `Remote`.)
+    /// counts as 0. The number is stored as decimal text.
+    ///
+    /// # Errors
+    ///
+    /// Those of [any call](Self#errors). Any other value, or an overflow, is `InvalidArgument`;
+    /// PyTorch's server hangs up on such a value, which is `Remote`.
     pub fn add(&self, key: &str, amount: i64) -> Result<i64> {
         self.on_key("add to", key, &[], |link, key| link.add(key, amount))
     }
@@ -142,6 +170,10 @@ impl Store {
     ///
     /// So when several clients propose values with an empty `expected`, all get the same one back,
     /// and those that wait for the key wake up. That holds against PyTorch's servers too.
+    ///
+    /// # Errors
+    ///
+    /// Those of [any call](Self#errors).
     pub fn compare_set(&self, key: &str, expected: &[u8], new: &[u8]) -> Result<Vec<u8>> {
         self.on_key("compare and set", key, &[expected, new], |link, key| {
             link.compare_set(key, expected, new)
@@ -150,6 +182,10 @@ impl Store {
 
     /// Appends `value` to that of `key`, atomically, creating the key if it is missing. The result
     /// may have up to 64 MiB.
+    ///
+    /// # Errors
+    ///
+    /// Those of [any call](Self#errors).
     pub fn append(&self, key: &str, value: &[u8]) -> Result<()> {
         self.on_key("append to", key, &[value], |link, key| {
             link.append(key, value)
@@ -157,8 +193,27 @@ impl Store {
     }
 
     /// Removes `key`, and tells whether it existed.
+    ///
+    /// # Errors
+    ///
+    /// Those of [any call](Self#errors).
     pub fn delete(&self, key: &str) -> Result<bool> {
         self.on_key("delete", key, &[], Link::delete)
+    }
+
+    /// Counts this process as a worker, as PyTorch's client does when it connects. A Python rank 0
+    /// that hosts the store does not go on until all its workers have come, so call this once in
+    /// each Rust rank beside it. The prefix of this view does not apply.
+    ///
+    /// # Errors
+    ///
+    /// Those of [any call](Self#errors).
+    pub fn announce_worker(&self) -> Result<()> {
+        let deadline = after(self.timeout.max(GRACE));
+        let added = self.pool.with_link(deadline, |link| link.add(b"init/", 1));
+        added
+            .map(drop)
+            .map_err(|cause| self.failed("count this worker", &cause))
     }
 
     /// Whether all of `keys` came to exist within `limit`.
@@ -167,15 +222,6 @@ impl Store {
             Err(error) if error.kind() == ErrorKind::Timeout => Ok(false),
             other => other.map(|()| true),
         }
-    }
-
-    /// Counts this process as a worker: a Python host blocks until its world size has done so.
-    pub(crate) fn announce_worker(&self) -> Result<()> {
-        let deadline = after(self.timeout.max(GRACE));
-        let added = self.pool.with_link(deadline, |link| link.add(b"init/", 1));
-        added
-            .map(drop)
-            .map_err(|cause| self.failed("count this worker", &cause))
     }
 
     /// This host's address on the route to the server.
@@ -271,7 +317,7 @@ impl fmt::Debug for Store {
             .field("address", &self.pool.address)
             .field("prefix", &self.prefix)
             .field("timeout", &self.timeout)
-            .finish()
+            .finish_non_exhaustive()
     }
 }
 

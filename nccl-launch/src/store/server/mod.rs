@@ -24,7 +24,8 @@ use socket2::{Domain, Socket, Type};
 
 use self::door::Door;
 use self::event_loop::EventLoop;
-use super::StoreOptions;
+use super::StoreConfig;
+use crate::error::invalid;
 
 /// What clients may use up.
 #[derive(Clone, Copy)]
@@ -70,7 +71,7 @@ pub struct StoreServer {
 
 impl StoreServer {
     /// Listens on `address` and nowhere else, and serves on a thread of its own. Port 0 picks a free
-    /// port; `[::]` takes IPv4 too. With a secret in `options`, only clients that know it are
+    /// port; `[::]` takes IPv4 too. With a secret in `config`, only clients that know it are
     /// admitted, which rules out PyTorch's.
     ///
     /// Each client takes a file descriptor, so this raises the process's soft limit on them.
@@ -78,8 +79,8 @@ impl StoreServer {
     /// # Errors
     ///
     /// `Unavailable`, naming the port, if that is in use or the address is not this host's.
-    pub fn bind(address: SocketAddr, options: &StoreOptions) -> Result<Self> {
-        Self::bind_with(address, options, LIMITS)
+    pub fn bind(address: SocketAddr, config: &StoreConfig) -> Result<Self> {
+        Self::bind_with(address, config, LIMITS)
     }
 
     /// The address that it listens on, with the port that was picked.
@@ -93,8 +94,8 @@ impl StoreServer {
         self.clients.load(Ordering::Relaxed)
     }
 
-    fn bind_with(address: SocketAddr, options: &StoreOptions, limits: Limits) -> Result<Self> {
-        let door = Door::new(options.secret.clone())?;
+    fn bind_with(address: SocketAddr, config: &StoreConfig, limits: Limits) -> Result<Self> {
+        let door = Door::new(config.secret.clone())?;
         Self::start(address, door, limits).map_err(|cause| {
             let (ip, port) = (address.ip(), address.port());
             let cause = match cause.kind() {
@@ -176,8 +177,4 @@ impl fmt::Debug for StoreServer {
             .field("address", &self.address)
             .finish_non_exhaustive()
     }
-}
-
-fn invalid(message: impl fmt::Display) -> Error {
-    Error::new(ErrorKind::InvalidArgument, message)
 }

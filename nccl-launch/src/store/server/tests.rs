@@ -8,20 +8,20 @@ use nccl::{ErrorKind, Result};
 
 use super::{LIMITS, Limits, SPARE_CONNECTIONS, StoreServer};
 use crate::store::wire::{self, Blobs, MAGIC, Request};
-use crate::store::{Store, StoreOptions};
+use crate::store::{Store, StoreConfig};
 
 const LONG: Duration = Duration::from_secs(60);
 
-fn options() -> StoreOptions {
-    StoreOptions::default().secret(None).timeout(LONG)
+fn config() -> StoreConfig {
+    StoreConfig::default().secret(None).timeout(LONG)
 }
 
 fn serve(limits: Limits) -> StoreServer {
-    StoreServer::bind_with((Ipv4Addr::LOCALHOST, 0).into(), &options(), limits).unwrap()
+    StoreServer::bind_with((Ipv4Addr::LOCALHOST, 0).into(), &config(), limits).unwrap()
 }
 
 fn connect(server: &StoreServer) -> Result<Store> {
-    Store::connect("127.0.0.1", server.local_addr().port(), &options())
+    Store::connect("127.0.0.1", server.local_addr().port(), &config())
 }
 
 fn socket(server: &StoreServer) -> TcpStream {

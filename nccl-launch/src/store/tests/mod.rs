@@ -11,10 +11,10 @@ use nccl::ErrorKind;
 use super::auth::{self, Secret};
 use super::client::dial;
 use super::wire::{self, Decoder, MAX_FRAME, Malformed, Request};
-use super::{Store, StoreOptions, StoreServer};
+use super::{Store, StoreConfig, StoreServer};
 
-fn options() -> StoreOptions {
-    StoreOptions::default()
+fn config() -> StoreConfig {
+    StoreConfig::default()
         .secret(None)
         .timeout(Duration::from_secs(60))
 }
@@ -132,7 +132,7 @@ fn a_proof_is_an_hmac_of_both_challenges_and_the_role() {
 fn a_name_of_which_only_one_family_listens_connects() {
     let families = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
     for (listening, closed) in [(families[0], families[1]), (families[1], families[0])] {
-        let server = StoreServer::bind(SocketAddr::new(listening, 0), &options()).unwrap();
+        let server = StoreServer::bind(SocketAddr::new(listening, 0), &config()).unwrap();
         // Bound, so that nobody else takes the port, but not listening.
         let closed = SocketAddr::new(closed, 0);
         let socket = socket2::Socket::new(
@@ -147,14 +147,14 @@ fn a_name_of_which_only_one_family_listens_connects() {
             server.local_addr(),
         ];
         let (_, address, local_ip) =
-            dial::connect("node", 1, &options(), |_, _, _| Ok(addresses.clone())).unwrap();
+            dial::connect("node", 1, &config(), |_, _, _| Ok(addresses.clone())).unwrap();
         assert_eq!((address, local_ip), (server.local_addr(), listening));
     }
 }
 
 #[test]
 fn a_name_that_resolves_late_and_then_first_to_a_silent_address_connects() {
-    let server = StoreServer::bind((Ipv4Addr::LOCALHOST, 0).into(), &options()).unwrap();
+    let server = StoreServer::bind((Ipv4Addr::LOCALHOST, 0).into(), &config()).unwrap();
     let silent = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     let mut lookups = 0;
     let resolve = |_: &str, _, _| {
@@ -165,15 +165,15 @@ fn a_name_that_resolves_late_and_then_first_to_a_silent_address_connects() {
         }
     };
     assert_eq!(
-        dial::connect("node", 1, &options(), resolve).unwrap().1,
+        dial::connect("node", 1, &config(), resolve).unwrap().1,
         server.local_addr()
     );
 }
 
 #[test]
 fn a_name_that_never_resolves_times_out_with_the_cause() {
-    let options = options().timeout(Duration::from_millis(20));
-    let error = dial::connect("node", 1, &options, |_, _, _| {
+    let config = config().timeout(Duration::from_millis(20));
+    let error = dial::connect("node", 1, &config, |_, _, _| {
         Err(std::io::Error::other("no such name"))
     })
     .err()
@@ -189,8 +189,8 @@ fn a_name_that_never_resolves_times_out_with_the_cause() {
 
 #[test]
 fn a_bounded_wait_tells_whether_the_keys_came() {
-    let server = StoreServer::bind((Ipv4Addr::LOCALHOST, 0).into(), &options()).unwrap();
-    let store = Store::connect("127.0.0.1", server.local_addr().port(), &options()).unwrap();
+    let server = StoreServer::bind((Ipv4Addr::LOCALHOST, 0).into(), &config()).unwrap();
+    let store = Store::connect("127.0.0.1", server.local_addr().port(), &config()).unwrap();
     store.set("a", b"").unwrap();
     assert!(
         !store

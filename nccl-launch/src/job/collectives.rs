@@ -64,6 +64,7 @@ impl Job {
     /// the step's ops, pass the result here, and keep the step's effects only if this succeeds.
     ///
     /// A rank that passes an error does not wait, and releases the ranks that are stuck in an op.
+    /// The error is formatted with `{:#}`, which makes `anyhow` give its causes too.
     ///
     /// # Errors
     ///
@@ -77,7 +78,7 @@ impl Job {
                 Err(failure) => failure,
             },
             Err(cause) => {
-                let own = remote(format!("the step failed on {}: {cause}", self.crew.name()));
+                let own = remote(format!("the step failed on {}: {cause:#}", self.crew.name()));
                 self.crew.veto(own).during(format!("verdict at {}", site()))
             }
         };

@@ -1,3 +1,5 @@
+//! The settings that a client and a server are made with.
+
 use std::time::Duration;
 
 use super::auth::Secret;
@@ -6,12 +8,13 @@ use super::auth::Secret;
 ///
 /// The default is a timeout of 300 s and the secret in `NCCL_RS_SECRET`, if there is one.
 #[derive(Clone, Debug)]
-pub struct StoreOptions {
+#[must_use]
+pub struct StoreConfig {
     pub(crate) timeout: Duration,
     pub(crate) secret: Option<Secret>,
 }
 
-impl Default for StoreOptions {
+impl Default for StoreConfig {
     fn default() -> Self {
         let secret = std::env::var_os("NCCL_RS_SECRET");
         Self {
@@ -21,9 +24,9 @@ impl Default for StoreOptions {
     }
 }
 
-impl StoreOptions {
-    /// How long a client may take to connect, and then for each call. A server ignores it.
-    #[must_use]
+impl StoreConfig {
+    /// How long a client may take to connect, and then for each call. `Duration::MAX` is no limit.
+    /// A server ignores it.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
@@ -31,14 +34,9 @@ impl StoreOptions {
 
     /// The secret that client and server prove to each other. White space around it is ignored,
     /// and an empty one is none. PyTorch has no secret, so talking to it takes `None`.
-    #[must_use]
     pub fn secret(mut self, secret: Option<&str>) -> Self {
         self.secret = secret.and_then(|text| Secret::new(text.as_bytes()));
         self
-    }
-
-    pub(crate) fn time_limit(&self) -> Duration {
-        self.timeout
     }
 
     pub(crate) fn has_secret(&self) -> bool {
