@@ -12,7 +12,7 @@ use crate::sync::{Mutex, lock};
 use crate::{Result, Runtime, UniqueId};
 
 /// One GPU of a [`Runtime`]. Clones are cheap and equal.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Device {
     runtime: Runtime,
     ordinal: usize,

@@ -24,6 +24,13 @@ pub enum ReduceOp {
     Avg = 4,
 }
 
+/// The name in lower case: `sum`, `avg`.
+impl fmt::Display for ReduceOp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
 /// Each rank multiplies its input by its own scalar, and the products are summed. Dynamic views
 /// take a [`Dyn`] of their type as the scalar.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -72,7 +79,7 @@ pub enum ReductionKind {
 impl fmt::Display for ReductionKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::BuiltIn(op) => f.pad(&format!("{op:?}").to_lowercase()),
+            Self::BuiltIn(op) => op.fmt(f),
             Self::PreMulSum => f.pad("premulsum"),
         }
     }

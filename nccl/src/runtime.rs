@@ -1,4 +1,5 @@
 use std::ffi::c_int;
+use std::hash::{Hash, Hasher};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -218,7 +219,7 @@ impl Runtime {
     }
 
     /// The file that the CUDA runtime was loaded from; `None` on the built-in emulator.
-    pub fn cuda_path(&self) -> Option<&Path> {
+    pub fn cudart_path(&self) -> Option<&Path> {
         self.paths().map(|(_, cuda)| cuda)
     }
 
@@ -260,6 +261,12 @@ impl PartialEq for Runtime {
 }
 
 impl Eq for Runtime {}
+
+impl Hash for Runtime {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).hash(state);
+    }
+}
 
 /// One line for a log: what runs the collectives, its versions and its device count.
 impl fmt::Display for Runtime {

@@ -1,8 +1,11 @@
 //! The plain values of the API.
 
+use std::collections::HashSet;
+use std::hash::Hash;
+
 use nccl::ErrorKind::InvalidArgument;
 use nccl::*;
-use nccl_workspace::expect_error;
+use nccl_workspace::{Rig, expect_error};
 
 /// 126 bytes of `fb ff 00`, then `80 7f`: RFC 4648 gives `+/8A` for the former and `gH8=` for the latter.
 fn known_id() -> (UniqueId, String) {
@@ -77,7 +80,55 @@ fn everything_can_be_shared_between_threads() {
         Op,
         Error,
         FlightRecord,
-        Observer
+        OpRecord,
+        Observer,
+        DynBuffer,
+        DynSlice,
+        DynSliceMut,
+        Capture,
+        Graph,
+        Window,
+        Mesh,
+        MeshShape,
+        Kernel,
+        LoadedKernel,
+        Settings,
+        Parameter,
+        Profiler,
+        Profile,
+        Region,
+        Timestamp,
+        Timings
     );
     assert!(names.iter().all(|name| name.starts_with("nccl::")));
+}
+
+#[test]
+fn a_shared_view_splits_as_a_slice_does() {
+    let values: Vec<u32> = (0..10).collect();
+    let rig = Rig::new(1);
+    let buffer = rig.buffer(0, &values);
+    let read = |view: DeviceSlice<'_, u32>| view.to_vec().unwrap();
+    for mid in [0, 3, 10] {
+        let (head, tail) = buffer.view().split_at(mid);
+        assert_eq!((&read(head)[..], &read(tail)[..]), values.split_at(mid));
+    }
+    for size in [1, 4, 10, usize::MAX] {
+        let chunks = Vec::from_iter(buffer.view().chunks(size).rev().map(read));
+        assert_eq!(chunks, Vec::from_iter(values.chunks(size).rev()));
+    }
+}
+
+#[test]
+fn clones_of_a_handle_are_one_key() {
+    fn distinct<T: Clone + Eq + Hash>(handles: &[T]) -> usize {
+        HashSet::<T>::from_iter([handles, handles].concat()).len()
+    }
+    let runtimes = [2, 2].map(|devices| Runtime::emulated(devices).unwrap());
+    let devices = Vec::from_iter(runtimes.iter().flat_map(Runtime::devices));
+    let streams = [(); 3].map(|()| Stream::new(&devices[0]).unwrap());
+    assert_eq!(
+        (distinct(&runtimes), distinct(&devices), distinct(&streams)),
+        (2, 4, 3)
+    );
 }

@@ -94,8 +94,8 @@ impl Session {
             };
             Ok(other.filter(|other: &Progress| other.closed))
         };
-        if let (ended, true) = comm.observer.splits()
-            && let Some(other) = if_closed(closer)?.filter(|other| other.splits <= ended)
+        if let Some(split) = comm.observer.current_split()
+            && let Some(other) = if_closed(closer)?.filter(|other| other.splits < split)
         {
             return Ok(Some(abandoned(&other, "the split")));
         }

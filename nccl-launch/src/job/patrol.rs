@@ -52,7 +52,9 @@ impl Session {
         let Some(record) = comm.observer.flight_record() else {
             return before;
         };
-        if record.ops().iter().all(|op| op.is_confirmed()) && !comm.observer.splits().1 {
+        if record.ops().iter().all(|op| op.is_confirmed())
+            && comm.observer.current_split().is_none()
+        {
             return Stall::default();
         }
         let sequence = record.ops().last().map_or(0, |op| op.sequence());

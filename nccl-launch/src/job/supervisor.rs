@@ -173,7 +173,7 @@ impl Session {
         Some(Progress {
             job_rank: comm.membership.rank,
             host: self.me.host.clone(),
-            splits: comm.observer.splits().0,
+            splits: comm.observer.splits(),
             ..progress
         })
     }

@@ -43,12 +43,16 @@ impl Communicator {
         alias = "ncclCommUserRank",
         alias = "ncclCommCuDevice"
     )]
-    pub unsafe fn from_raw(runtime: &Runtime, raw: *mut c_void, config: &Config) -> Result<Self> {
+    pub unsafe fn from_raw_owned(
+        runtime: &Runtime,
+        raw: *mut c_void,
+        config: &Config,
+    ) -> Result<Self> {
         // SAFETY: the caller vouches for the handle.
-        unsafe { adopt(runtime, raw, None, config) }.map_err(|error| error.during("from_raw"))
+        unsafe { adopt(runtime, raw, None, config) }.map_err(|error| error.during("from_raw_owned"))
     }
 
-    /// Like [`from_raw`](Self::from_raw), for a communicator that a framework keeps and goes on using.
+    /// Like [`from_raw_owned`](Self::from_raw_owned), for a communicator that a framework keeps and goes on using.
     /// `owner` is dropped once this crate no longer touches the handle: when the result is closed or
     /// dropped, or later if a graph has captured it or a call is stuck in NCCL.
     ///
@@ -58,15 +62,15 @@ impl Communicator {
     ///
     /// # Errors
     ///
-    /// As for `from_raw`, and `InvalidArgument` for a non-blocking communicator.
+    /// As for `from_raw_owned`, and `InvalidArgument` for a non-blocking communicator.
     ///
     /// # Safety
     ///
-    /// As for `from_raw`, except that the owner may use the communicator: never during a call on the
+    /// As for `from_raw_owned`, except that the owner may use the communicator: never during a call on the
     /// result or while that has it suspended, and not to revoke, suspend, shrink or free it until
     /// `owner` is dropped. A call that has timed out or been aborted may still be inside NCCL, so it
     /// lasts until then too.
-    pub unsafe fn from_raw_borrowed(
+    pub unsafe fn from_raw(
         runtime: &Runtime,
         raw: *mut c_void,
         owner: impl Send + Sync + 'static,
@@ -74,7 +78,7 @@ impl Communicator {
     ) -> Result<Self> {
         // SAFETY: the caller vouches for the handle.
         unsafe { adopt(runtime, raw, Some(Box::new(owner)), config) }
-            .map_err(|error| error.during("from_raw_borrowed"))
+            .map_err(|error| error.during("from_raw"))
     }
 }
 
@@ -91,7 +95,7 @@ impl Core {
 
 /// # Safety
 ///
-/// As for [`Communicator::from_raw`], or with a keeper [`Communicator::from_raw_borrowed`].
+/// As for [`Communicator::from_raw_owned`], or with a keeper [`Communicator::from_raw`].
 unsafe fn adopt(
     runtime: &Runtime,
     raw: *mut c_void,

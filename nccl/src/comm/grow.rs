@@ -55,7 +55,7 @@ impl Communicator {
     }
 
     /// Makes a communicator of `size` ranks: these, which keep their numbers, and new ones, which
-    /// call [`join`](Self::join). `id` is from [`grow_id`](Self::grow_id).
+    /// call [`init_grown`](Self::init_grown). `id` is from [`grow_id`](Self::grow_id).
     ///
     /// All ranks must call it, each on its own thread. It first waits for the ops queued here, and
     /// this communicator still works afterwards. The new one has the supervisor of `config` alone, as
@@ -98,7 +98,7 @@ impl Communicator {
     ///
     /// [`Unsupported`](ErrorKind::Unsupported) before NCCL 2.29; others as for [`init`](Self::init).
     #[doc(alias = "ncclCommGrow")]
-    pub fn join(
+    pub fn init_grown(
         device: &Device,
         id: &UniqueId,
         rank: usize,

@@ -129,7 +129,7 @@ fn check_init(
             require!(libs, ncclCommGrow)?;
             if rank == 0 {
                 return Err(Error::invalid(
-                    "rank 0 is of the old communicator, so it calls grow, not join",
+                    "rank 0 is of the old communicator, so it calls grow, not init_grown",
                 ));
             }
         }

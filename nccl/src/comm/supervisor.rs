@@ -98,12 +98,20 @@ impl Observer {
         self.timeout
     }
 
-    /// How many splits of the communicator this rank has ended, and whether it is in another. Both
-    /// are zero once the communicator is gone.
-    pub fn splits(&self) -> (u64, bool) {
+    /// How many splits of the communicator this rank has ended; zero once the communicator is gone.
+    pub fn splits(&self) -> u64 {
+        self.split_edges() / 2
+    }
+
+    /// The number, from 1, of the split that this rank is in, if it is in one.
+    pub fn current_split(&self) -> Option<u64> {
+        let edges = self.split_edges();
+        (edges % 2 == 1).then_some(edges / 2 + 1)
+    }
+
+    fn split_edges(&self) -> u64 {
         let core = self.core.upgrade();
-        let edges = core.map_or(0, |core| core.split_edges.load(Relaxed));
-        (edges / 2, edges % 2 == 1)
+        core.map_or(0, |core| core.split_edges.load(Relaxed))
     }
 
     /// Why the communicator failed, if it has and is not gone.

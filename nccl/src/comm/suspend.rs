@@ -13,25 +13,25 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[doc(alias = "ncclCommMemStat_t")]
 pub struct MemoryStats {
-    total: u64,
-    suspendable: u64,
-    persistent: u64,
+    total: usize,
+    suspendable: usize,
+    persistent: usize,
     suspended: bool,
 }
 
 impl MemoryStats {
     /// All bytes, those that are suspended included.
-    pub fn total(self) -> u64 {
+    pub fn total(self) -> usize {
         self.total
     }
 
     /// The bytes that [`Communicator::suspend`] gives up.
-    pub fn suspendable(self) -> u64 {
+    pub fn suspendable(self) -> usize {
         self.suspendable
     }
 
     /// The bytes that it keeps.
-    pub fn persistent(self) -> u64 {
+    pub fn persistent(self) -> usize {
         self.persistent
     }
 
@@ -116,10 +116,11 @@ impl Communicator {
         let read = || {
             self.core.libs().epoch.check()?;
             let turn = self.core.turn_even_if_suspended()?;
+            let bytes = |which| statistic(&turn, which).map(|bytes| bytes as usize);
             Ok(MemoryStats {
-                total: statistic(&turn, ncclStatGpuMemTotal)?,
-                suspendable: statistic(&turn, ncclStatGpuMemSuspend)?,
-                persistent: statistic(&turn, ncclStatGpuMemPersist)?,
+                total: bytes(ncclStatGpuMemTotal)?,
+                suspendable: bytes(ncclStatGpuMemSuspend)?,
+                persistent: bytes(ncclStatGpuMemPersist)?,
                 suspended: statistic(&turn, ncclStatGpuMemSuspended)? != 0,
             })
         };

@@ -171,6 +171,33 @@ impl<'a, T: AnyElement> DeviceSlice<'a, T> {
         }
     }
 
+    /// The elements before `mid`, and the rest.
+    ///
+    /// # Panics
+    ///
+    /// If `mid` is above the length.
+    #[track_caller]
+    pub fn split_at(self, mid: usize) -> (Self, Self) {
+        (self.slice(..mid), self.slice(mid..))
+    }
+
+    /// Consecutive parts of `size` elements; the last may be shorter.
+    ///
+    /// # Panics
+    ///
+    /// If `size` is zero, as in std.
+    #[track_caller]
+    pub fn chunks(
+        self,
+        size: usize,
+    ) -> impl ExactSizeIterator<Item = Self> + DoubleEndedIterator + use<'a, T> {
+        assert!(size > 0, "the chunk size must not be zero");
+        (0..self.len).step_by(size).map(move |start| {
+            let rest = self.slice(start..);
+            rest.slice(..size.min(rest.len))
+        })
+    }
+
     /// The same bytes as elements of another type.
     ///
     /// # Errors

@@ -135,10 +135,8 @@ impl<'a, T: AnyElement> DeviceSliceMut<'a, T> {
     /// If `mid` is above the length.
     #[track_caller]
     pub fn split_at(self, mid: usize) -> (Self, Self) {
-        (
-            Self::exclusive(self.whole.slice(..mid)),
-            Self::exclusive(self.whole.slice(mid..)),
-        )
+        let (head, tail) = self.whole.split_at(mid);
+        (Self::exclusive(head), Self::exclusive(tail))
     }
 
     /// Consecutive parts of `size` elements; the last may be shorter.
@@ -151,11 +149,7 @@ impl<'a, T: AnyElement> DeviceSliceMut<'a, T> {
         self,
         size: usize,
     ) -> impl ExactSizeIterator<Item = Self> + DoubleEndedIterator + use<'a, T> {
-        assert!(size > 0, "the chunk size must not be zero");
-        (0..self.len()).step_by(size).map(move |start| {
-            let rest = self.whole.slice(start..);
-            Self::exclusive(rest.slice(..size.min(rest.len())))
-        })
+        self.whole.chunks(size).map(Self::exclusive)
     }
 
     /// The same bytes as elements of another type. It fails as [`DeviceSlice::cast`] does.

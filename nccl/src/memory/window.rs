@@ -1,7 +1,7 @@
 //! Windows: buffers that all ranks have mapped, and address by offset.
 
 use std::ffi::{c_int, c_void};
-use std::ops::BitOr;
+use std::ops::{BitOr, BitOrAssign};
 use std::{fmt, ptr};
 
 use super::{WindowPlace, register_windows};
@@ -66,6 +66,12 @@ impl BitOr for WindowFlags {
 
     fn bitor(self, other: Self) -> Self {
         Self(self.0 | other.0)
+    }
+}
+
+impl BitOrAssign for WindowFlags {
+    fn bitor_assign(&mut self, other: Self) {
+        *self = *self | other;
     }
 }
 

@@ -58,7 +58,7 @@ impl Settings {
     }
 }
 
-fn marked(mut variables: Vec<(&'static str, String)>) -> Vec<(&'static str, String)> {
+fn marked(mut variables: Vec<(&str, String)>) -> Vec<(&str, String)> {
     if !variables.is_empty() {
         let earlier = env::var(MARKER).unwrap_or_default();
         let mut names: Vec<_> = variables.iter().map(|variable| variable.0).collect();

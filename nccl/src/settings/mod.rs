@@ -151,7 +151,7 @@ impl Settings {
     ///
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) for a setting that NCCL would refuse or
     /// ignore in every version.
-    pub fn variables(&self) -> Result<Vec<(&'static str, String)>> {
+    pub fn variables(&self) -> Result<Vec<(&str, String)>> {
         let debug = self
             .debug
             .or(self.subsystems.as_ref().map(|_| DebugLevel::Info));

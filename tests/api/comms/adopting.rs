@@ -31,9 +31,10 @@ fn foreign() -> (Rig, Api, [ncclComm_t; 2]) {
 fn an_adopted_communicator_works_splits_and_is_destroyed() {
     let (rig, _, raw) = foreign();
     let config = Config::default();
-    // SAFETY: each is live, and is not used again.
-    let comms = raw
-        .map(|raw| unsafe { Communicator::from_raw(&rig.runtime, raw.cast(), &config) }.unwrap());
+    let comms = raw.map(|raw| {
+        // SAFETY: each is live, and is not used again.
+        unsafe { Communicator::from_raw_owned(&rig.runtime, raw.cast(), &config) }.unwrap()
+    });
     assert_eq!(
         (
             comms[1].rank(),
@@ -56,7 +57,7 @@ fn a_borrowed_communicator_survives_an_abort_and_releases_its_owner() {
     let (owner, config) = (Arc::new(()), Config::default());
     // SAFETY: each is live until the end of the test, and is used through one wrapper at a time.
     let borrow = |raw: ncclComm_t| unsafe {
-        Communicator::from_raw_borrowed(&rig.runtime, raw.cast(), owner.clone(), &config).unwrap()
+        Communicator::from_raw(&rig.runtime, raw.cast(), owner.clone(), &config).unwrap()
     };
     let comms = raw.map(borrow);
     rig.assert_works(&comms);
@@ -88,7 +89,7 @@ fn a_borrowed_communicator_gives_no_child_its_resources() {
     let config = brief().split_share(true).shrink_share(true);
     // SAFETY: each is live until it is destroyed below. Taking one to share only refuses more.
     let comms = raw.map(|raw| unsafe {
-        Communicator::from_raw_borrowed(&rig.runtime, raw.cast(), (), &config).unwrap()
+        Communicator::from_raw(&rig.runtime, raw.cast(), (), &config).unwrap()
     });
     let split = comms[0].split(Some(0), 0, &config).map(drop);
     for refused in [split, comms[0].shrink(&[1], &config).map(drop)] {
@@ -114,7 +115,7 @@ fn a_key_comes_too_late_for_an_adopted_communicator() {
             api.ncclCommInitAll.unwrap()(&mut raw, 1, &device),
             ncclSuccess
         );
-        Communicator::from_raw(&runtime, raw.cast(), &Config::default()).unwrap()
+        Communicator::from_raw_owned(&runtime, raw.cast(), &Config::default()).unwrap()
     };
     let key = "k".repeat(32);
     expect_error(
@@ -130,7 +131,7 @@ fn a_refused_handle_stays_the_callers() {
     let (other, config) = (Runtime::emulated(1).unwrap(), Config::default());
     // SAFETY: each is null or live, and is adopted once.
     let adopt = |runtime, raw: ncclComm_t, config: &_| unsafe {
-        Communicator::from_raw(runtime, raw.cast(), config)
+        Communicator::from_raw_owned(runtime, raw.cast(), config)
     };
     expect_error(
         adopt(&rig.runtime, ptr::null_mut(), &config),

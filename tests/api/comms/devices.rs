@@ -20,7 +20,7 @@ fn a_device_tells_its_name_memory_and_peers() {
         InvalidArgument,
         &["different runtimes"],
     );
-    assert_eq!((runtime.nccl_path(), runtime.cuda_path()), (None, None));
+    assert_eq!((runtime.nccl_path(), runtime.cudart_path()), (None, None));
     assert_eq!(runtime.driver_version().unwrap(), (12, 9));
 }
 
@@ -33,7 +33,7 @@ fn a_loaded_runtime_tells_its_files() {
     // SAFETY: the mocks behave as the libraries do, as far as they are used here.
     let runtime = unsafe { Runtime::load(&nccl, &cudart) }.unwrap();
     assert_eq!(
-        (runtime.nccl_path(), runtime.cuda_path()),
+        (runtime.nccl_path(), runtime.cudart_path()),
         (Some(&*nccl), Some(&*cudart))
     );
     assert_eq!(runtime.cuda_version(), (12, 9));

@@ -16,8 +16,9 @@ fn a_grown_communicator_can_grow_again_and_checks_its_ranks_against_each_other()
         let id = comms[comms.len() / 2].grow_id().unwrap();
         assert_eq!(comms[comms.len() / 2].grow_id().unwrap(), id);
         comms = thread::scope(|scope| {
-            let new = scope
-                .spawn(|| Communicator::join(&devices[size - 1], &id, size - 1, size, &config));
+            let new = scope.spawn(|| {
+                Communicator::init_grown(&devices[size - 1], &id, size - 1, size, &config)
+            });
             let mut grown = on_each(&comms, |old| old.grow(&id, size, &config).unwrap());
             grown.push(new.join().unwrap().unwrap());
             grown
@@ -54,7 +55,7 @@ fn a_bad_grow_is_refused_and_leaves_the_communicator_usable() {
         InvalidArgument,
         &["not the one"],
     );
-    let join = |rank| Communicator::join(first.device(), &id, rank, 3, &config);
+    let join = |rank| Communicator::init_grown(first.device(), &id, rank, 3, &config);
     expect_error(join(0), InvalidArgument, &["calls grow"]);
     expect_error(join(3), InvalidArgument, &["from 0 to 2"]);
     on_each(&rig.comms, |comm| comm.split(Some(0), 0, &config).unwrap());
@@ -84,7 +85,7 @@ fn a_grow_that_nobody_joins_times_out_and_so_does_a_join_that_nobody_grows() {
         rig.comms[0].grow_id().unwrap(),
         Runtime::emulated(1).unwrap(),
     );
-    let joined = Communicator::join(&other.device(0).unwrap(), &id, 1, 2, &brief());
+    let joined = Communicator::init_grown(&other.device(0).unwrap(), &id, 1, 2, &brief());
     expect_error(joined, Timeout, &["rank 1 of 2"]);
 }
 

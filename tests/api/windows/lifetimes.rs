@@ -168,7 +168,7 @@ fn a_borrowed_communicator_is_left_with_no_registration_or_else_with_its_memory(
     let borrow = || {
         let (raw, config) = (rig.comms[0].as_raw(), Config::default());
         // SAFETY: the rig keeps the handle, and does not use it meanwhile.
-        [unsafe { Communicator::from_raw_borrowed(&rig.runtime, raw, (), &config) }.unwrap()]
+        [unsafe { Communicator::from_raw(&rig.runtime, raw, (), &config) }.unwrap()]
     };
     // Its owner may be calling it at any time, so only closing it deregisters.
     let comms = borrow();

@@ -52,7 +52,7 @@ pub fn a_communicator_grows_by_the_other_ranks(c: &mut Checker, world: &Communic
         .parse()?;
     let grown = match &old {
         Some(old) => old.grow(&id, size, &config),
-        None => Communicator::join(c.rank.device(), &id, rank, size, &config),
+        None => Communicator::init_grown(c.rank.device(), &id, rank, size, &config),
     };
     let grown = c.since(29, LACK, grown)?;
     grown
@@ -132,7 +132,7 @@ pub fn a_raw_handle_can_be_borrowed(c: &mut Checker, world: &Communicator) -> Ou
     let owner = Arc::new(());
     // SAFETY: `world` outlives the result, and is not used meanwhile.
     let borrowed = unsafe {
-        Communicator::from_raw_borrowed(
+        Communicator::from_raw(
             c.rank.runtime(),
             world.as_raw(),
             owner.clone(),
