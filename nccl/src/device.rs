@@ -81,12 +81,20 @@ impl Device {
     /// No call needs it: each switches to its device and back. But call it on a thread that serves
     /// one device. It saves those switches, and CUDA starts every thread on device 0, so switching
     /// back would make a context on that GPU in every process of the job.
+    ///
+    /// # Errors
+    ///
+    /// CUDA's own error.
     #[doc(alias = "cudaSetDevice")]
     pub fn make_current(&self) -> Result<()> {
         self.context().make_current()
     }
 
     /// The compute capability as `(major, minor)`. Reducing FP8 needs `(9, 0)`.
+    ///
+    /// # Errors
+    ///
+    /// CUDA's own error.
     pub fn compute_capability(&self) -> Result<(u32, u32)> {
         let context = self.context();
         context.libs.epoch.check()?;
@@ -109,6 +117,10 @@ impl Device {
 
     /// The address on the PCI bus, such as `0000:3B:00.0`. Unlike the ordinal, it does not depend on
     /// `CUDA_VISIBLE_DEVICES`.
+    ///
+    /// # Errors
+    ///
+    /// CUDA's own error.
     #[doc(alias = "cudaDeviceGetPCIBusId")]
     pub fn pci_bus_id(&self) -> Result<String> {
         let context = self.context();
@@ -130,6 +142,10 @@ impl Device {
     }
 
     /// The product name, such as `NVIDIA H100 80GB HBM3`.
+    ///
+    /// # Errors
+    ///
+    /// CUDA's own error.
     #[doc(alias = "cudaGetDeviceProperties")]
     pub fn name(&self) -> Result<String> {
         let (libs, ordinal) = (&self.context().libs, self.context().ordinal);
@@ -149,6 +165,10 @@ impl Device {
     }
 
     /// The device's memory, as all processes use it. Asking makes a CUDA context on the device.
+    ///
+    /// # Errors
+    ///
+    /// CUDA's own error.
     #[doc(alias = "cudaMemGetInfo")]
     pub fn memory(&self) -> Result<DeviceMemory> {
         let context = self.context();

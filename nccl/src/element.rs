@@ -154,8 +154,11 @@ impl Dyn {
         }
     }
 
-    /// The value with these bytes, in native order, or
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if they are not one element.
+    /// The value with these bytes, in native order.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless they are exactly one element.
     pub fn from_bytes(data_type: DataType, bytes: &[u8]) -> Result<Self> {
         if bytes.len() != data_type.size() {
             return Err(Error::invalid(format!(
@@ -225,7 +228,7 @@ pub type DynSlice<'a> = DeviceSlice<'a, Dyn>;
 pub type DynSliceMut<'a> = DeviceSliceMut<'a, Dyn>;
 
 /// What buffers and views hold: any [`Element`], or [`Dyn`]. Code that is generic over this takes
-/// typed and dynamic views alike.
+/// typed and dynamic views alike. It is sealed: to add a type, implement `Element`.
 pub trait AnyElement: Copy + Send + Sync + 'static + Into<Dyn> + Tagged {
     /// What a pointer to the memory points to: the element, or `c_void` for [`Dyn`].
     type Pointee;

@@ -9,6 +9,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// ```text
 /// all_gather at src/model.rs:88 on rank 2 of 4: the output holds 31 elements, but 4 ranks of 8 need 32
 /// ```
+///
+/// Each call lists its own errors. Three are left out of those lists, as they apply throughout:
+///
+/// - [`Cuda`](ErrorKind::Cuda) or [`Nccl`](ErrorKind::Nccl) for an error of the library itself;
+/// - [`Unavailable`](ErrorKind::Unavailable) in a forked child, or while the process exits;
+/// - [`InvalidArgument`](ErrorKind::InvalidArgument) for the per-thread default stream on another
+///   thread than its own.
 #[derive(Clone)]
 #[doc(alias = "ncclGetErrorString", alias = "ncclGetLastError")]
 pub struct Error(Arc<Details>);

@@ -36,7 +36,24 @@
 //! | CUDA graphs | [`Capture`] |
 //! | Registered memory and one-sided ops | [`Communicator::register`], [`Window`] |
 //! | NCCL's settings | [`Config`], [`OpConfig`], [`Settings`] |
-//! | Time on the device | [`Profiler`] |
+//! | Time on the device | [`Profiler`], [`Timestamp`], [`estimate`] |
+//! | Finding the rank that hangs | [`FlightRecord`], [`Supervisor`] |
+//! | A crate's own compute kernels | [`Kernel`] |
+//!
+//! # Features
+//!
+//! | Feature | Default | Adds |
+//! |---|---|---|
+//! | `emu` | yes | The emulator: `Runtime::emulated`, and `nccl-emu` as the module `emu` |
+//! | `half` | yes | The `f16` and `bf16` of `half` 2 as elements |
+//! | `json` | yes | Flight records as JSON, and Chrome traces |
+//! | `bindgen` | no | Raw bindings generated from this machine's headers; the API is the same |
+
+#![warn(
+    missing_debug_implementations,
+    clippy::missing_errors_doc,
+    clippy::missing_panics_doc
+)]
 
 mod backoff;
 mod comm;

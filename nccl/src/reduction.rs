@@ -38,7 +38,7 @@ impl fmt::Display for ReduceOp {
 pub struct PreMulSum<T>(pub T);
 
 /// What a reducing collective takes as its operator: a [`ReduceOp`], or a [`PreMulSum`] of the
-/// buffers' element type.
+/// buffers' element type. It is sealed, as NCCL has no other operators.
 pub trait Reduction<T: AnyElement>: sealed::Sealed {}
 
 impl<T: AnyElement> Reduction<T> for ReduceOp {}

@@ -54,6 +54,8 @@ impl Runtime {
 
     /// A new runtime with `devices` emulated GPUs, which run on this machine's processors.
     ///
+    /// Needs the feature `emu`.
+    ///
     /// # Errors
     ///
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) for no devices, more than the emulator's
@@ -64,6 +66,13 @@ impl Runtime {
     }
 
     /// A new runtime on an emulated machine that the caller set up, and can inject faults into.
+    ///
+    /// Needs the feature `emu`.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](ErrorKind::Unsupported) if the NCCL that the machine poses as is too old for
+    /// the process's [`Settings`](crate::Settings).
     #[cfg(feature = "emu")]
     pub fn on_emulator(machine: &nccl_emu::Machine) -> Result<Self> {
         // SAFETY: the emulator implements each symbol as the C libraries declare it.
@@ -170,8 +179,11 @@ impl Runtime {
         self.0.devices.len()
     }
 
-    /// The device numbered `ordinal`, or [`InvalidArgument`](ErrorKind::InvalidArgument) if there
-    /// are not that many.
+    /// The device numbered `ordinal`, from 0.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) if there are not that many.
     pub fn device(&self, ordinal: usize) -> Result<Device> {
         match self.device_count() {
             count if ordinal < count => Ok(Device::new(self.clone(), ordinal)),
@@ -188,8 +200,12 @@ impl Runtime {
             .collect()
     }
 
-    /// A fresh id for one new communicator. NCCL keeps a thread and a listening socket for it
-    /// until it is used, and fails if it finds no network interface.
+    /// A fresh id for one new communicator. NCCL keeps a thread and a listening socket for it until
+    /// it is used.
+    ///
+    /// # Errors
+    ///
+    /// NCCL's own error, as when it finds no network interface.
     #[doc(alias = "ncclGetUniqueId")]
     pub fn unique_id(&self) -> Result<UniqueId> {
         let libs = &self.0.libs;
@@ -239,6 +255,10 @@ impl Runtime {
 
     /// The newest CUDA version that the driver supports, as `(major, minor)`. It is what
     /// `nvidia-smi` shows as the CUDA version, not the driver's own number.
+    ///
+    /// # Errors
+    ///
+    /// CUDA's own error.
     #[doc(alias = "cudaDriverGetVersion")]
     pub fn driver_version(&self) -> Result<(u32, u32)> {
         let libs = &self.0.libs;

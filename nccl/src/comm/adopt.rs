@@ -16,8 +16,14 @@ use crate::native::{nccl, outlast_new_exit_handlers};
 use crate::{Config, Device, Error, Result, Runtime};
 
 impl Communicator {
-    /// Takes over an `ncclComm_t` that other code has made, and destroys it when dropped. Its rank,
-    /// size and device are read from it. No other rank is involved.
+    /// Wraps an `ncclComm_t` that a framework keeps and goes on using. Its rank, size and device are
+    /// read from it, and no other rank is involved. `owner` is dropped once this crate no longer
+    /// touches the handle: when the result is closed or dropped, or later if a graph has captured it
+    /// or a call is stuck in NCCL.
+    ///
+    /// The handle is never destroyed, aborted or revoked. So a timeout or an [`abort`](Self::abort)
+    /// fails the waits here, but the kernels run on until the owner stops them. For the same reason,
+    /// a split or shrink that would share its resources is refused.
     ///
     /// `config` gives the timeout, the watching and the supervisor. It also says how the communicator
     /// was made, in `blocking`, `split_share`, `shrink_share` and the `rma_` fields. Its other fields
@@ -25,9 +31,9 @@ impl Communicator {
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `raw` is null, is still being made or
-    /// is on no device of `runtime`, or if `config` sets such a field; or the error that `raw` has. The
-    /// handle then is still the caller's. Only a panic of the supervisor, or a lack of threads, frees it.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `raw` is null, non-blocking, still
+    /// being made or on no device of `runtime`, or if `config` sets one of those other fields; or
+    /// the error that `raw` has.
     ///
     /// # Safety
     ///
@@ -35,41 +41,16 @@ impl Communicator {
     ///   [`Runtime::cuda`] picks the copy that is already in the process.
     /// - `config` must be right about how it was made.
     /// - It must not be revoked or finalized, nor share resources with a communicator that exists.
-    /// - Nothing else may use or free it afterwards.
-    /// - If other ranks are in this process, they must be adopted too, or they cannot read this
+    /// - If other ranks are in this process, they must be wrapped too, or they cannot read this
     ///   crate's buffers.
+    /// - The owner may use it, but never during a call on the result or while that has it suspended,
+    ///   and not to revoke, suspend, shrink or free it until `owner` is dropped. A call that has timed
+    ///   out or been aborted may still be inside NCCL, so it lasts until then too.
     #[doc(
         alias = "ncclCommCount",
         alias = "ncclCommUserRank",
         alias = "ncclCommCuDevice"
     )]
-    pub unsafe fn from_raw_owned(
-        runtime: &Runtime,
-        raw: *mut c_void,
-        config: &Config,
-    ) -> Result<Self> {
-        // SAFETY: the caller vouches for the handle.
-        unsafe { adopt(runtime, raw, None, config) }.map_err(|error| error.during("from_raw_owned"))
-    }
-
-    /// Like [`from_raw_owned`](Self::from_raw_owned), for a communicator that a framework keeps and goes on using.
-    /// `owner` is dropped once this crate no longer touches the handle: when the result is closed or
-    /// dropped, or later if a graph has captured it or a call is stuck in NCCL.
-    ///
-    /// The handle is never destroyed, aborted or revoked. So a timeout or an [`abort`](Self::abort)
-    /// fails the waits here, but the kernels run on until the owner stops them. For the same reason,
-    /// a split or shrink that would share its resources is refused.
-    ///
-    /// # Errors
-    ///
-    /// As for `from_raw_owned`, and `InvalidArgument` for a non-blocking communicator.
-    ///
-    /// # Safety
-    ///
-    /// As for `from_raw_owned`, except that the owner may use the communicator: never during a call on the
-    /// result or while that has it suspended, and not to revoke, suspend, shrink or free it until
-    /// `owner` is dropped. A call that has timed out or been aborted may still be inside NCCL, so it
-    /// lasts until then too.
     pub unsafe fn from_raw(
         runtime: &Runtime,
         raw: *mut c_void,
@@ -79,6 +60,26 @@ impl Communicator {
         // SAFETY: the caller vouches for the handle.
         unsafe { adopt(runtime, raw, Some(Box::new(owner)), config) }
             .map_err(|error| error.during("from_raw"))
+    }
+
+    /// Like [`from_raw`](Self::from_raw), but takes the handle over: the result stops it on a failure,
+    /// and destroys it when dropped. It may be non-blocking.
+    ///
+    /// # Errors
+    ///
+    /// The others of `from_raw`. The handle then is still the caller's; only a panic of the
+    /// supervisor, or a lack of threads, frees it.
+    ///
+    /// # Safety
+    ///
+    /// As for `from_raw`, and nothing else may use or free the handle afterwards.
+    pub unsafe fn from_raw_owned(
+        runtime: &Runtime,
+        raw: *mut c_void,
+        config: &Config,
+    ) -> Result<Self> {
+        // SAFETY: the caller vouches for the handle.
+        unsafe { adopt(runtime, raw, None, config) }.map_err(|error| error.during("from_raw_owned"))
     }
 }
 
@@ -95,7 +96,7 @@ impl Core {
 
 /// # Safety
 ///
-/// As for [`Communicator::from_raw_owned`], or with a keeper [`Communicator::from_raw`].
+/// As for [`Communicator::from_raw`], or with no keeper [`Communicator::from_raw_owned`].
 unsafe fn adopt(
     runtime: &Runtime,
     raw: *mut c_void,

@@ -55,6 +55,8 @@ impl FlightRecord {
     /// Its other keys are `rank`, `size`, `failure` (text or null) and `ops`. Each op has
     /// `sequence`, `number`, `kind`, `count`, `received`, `type`, `operator`, `root`, `peer`,
     /// `file`, `line` and `confirmed`; what does not apply to its kind is null.
+    ///
+    /// Needs the feature `json`.
     #[cfg(feature = "json")]
     pub fn to_json(&self) -> String {
         let op = |op: &OpRecord| {

@@ -187,8 +187,13 @@ impl Communicator {
         child.ok_or_else(|| Error::new(ErrorKind::Nccl, "shrink gave no communicator"))
     }
 
-    /// Fails if the communicator has, or if NCCL has an error to report. It waits for nothing but
-    /// a [`Supervisor`] that is about to name a lost rank.
+    /// Asks whether the communicator still works. It waits for nothing but a [`Supervisor`] that is
+    /// about to name a lost rank.
+    ///
+    /// # Errors
+    ///
+    /// The communicator's failure: the first cause, or an error that NCCL or the supervisor has to
+    /// report just now.
     #[doc(alias = "ncclCommGetAsyncError")]
     pub fn check(&self) -> Result<()> {
         self.core.libs().epoch.check()?;

@@ -22,11 +22,14 @@ const BLAME_LIMIT: Duration = Duration::from_secs(1);
 ///
 /// No method is called inside a native group. A panic in one fails the communicator.
 pub trait Supervisor: Send + Sync + 'static {
-    /// Asked ten times a second, also during init. An error fails the init or the communicator, so
-    /// this is where a dead rank is reported. It must not block.
+    /// Asked ten times a second, also during init. It must not block.
     ///
     /// When NCCL itself reports a lost connection, this is asked for up to a second more, and its
     /// error takes the place of NCCL's.
+    ///
+    /// # Errors
+    ///
+    /// An error fails the init or the communicator, so this is where a dead rank is reported.
     fn check(&self) -> Result<()>;
 
     /// Told of each communicator that becomes ready, those from split and shrink included.
@@ -48,8 +51,11 @@ pub trait Supervisor: Send + Sync + 'static {
     }
 
     /// Sees the ops of one enqueue or group before NCCL does. It may block, but keeps its own
-    /// deadline. An error refuses them all; a [fatal](Error::is_fatal) one fails their
-    /// communicators too.
+    /// deadline.
+    ///
+    /// # Errors
+    ///
+    /// An error refuses them all; a [fatal](Error::is_fatal) one fails their communicators too.
     fn approve(&self, _ops: &[(Observer, OpRecord)]) -> Result<()> {
         Ok(())
     }

@@ -75,23 +75,31 @@ impl Capture {
         self.group([op])
     }
 
-    /// Captures `ops` as one [`group`](crate::group), which may span ranks and their streams. It
-    /// fails as that and [`add`](Self::add) do.
+    /// Captures `ops` as one [`group`](crate::group), which may span ranks and their streams.
+    ///
+    /// # Errors
+    ///
+    /// Those of `group` and of [`add`](Self::add).
     pub fn group<'a>(&mut self, ops: impl IntoIterator<Item = Op<'a>>) -> Result<()> {
         let ops = ops.into_iter().map(Captured::new);
         let ops = ops.collect::<Result<Vec<_>>>()?;
         self.attempt(|graph| graph.capture_ops(ops))
     }
 
-    /// Captures a copy of `source` to `destination`, which must have the same length, type and
-    /// stream. It refuses the memory that [`add`](Self::add) does.
+    /// Captures a copy of `src` to `dst`.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless both have the same length,
+    /// type and stream, and for the memory that [`add`](Self::add) refuses. The fatal error of an
+    /// earlier call.
     pub fn copy<'a, T: AnyElement>(
         &mut self,
-        source: impl Into<DeviceSlice<'a, T>>,
-        destination: impl Into<DeviceSliceMut<'a, T>>,
+        src: impl Into<DeviceSlice<'a, T>>,
+        dst: impl Into<DeviceSliceMut<'a, T>>,
     ) -> Result<()> {
-        let (source, destination) = (source.into(), destination.into());
-        self.attempt(|graph| graph.capture_copy(source, destination))
+        let (src, dst) = (src.into(), dst.into());
+        self.attempt(|graph| graph.capture_copy(src, dst))
     }
 
     /// Ends the capture.
@@ -181,23 +189,23 @@ impl Graph {
 
     fn capture_copy<T: AnyElement>(
         &mut self,
-        source: DeviceSlice<'_, T>,
-        destination: DeviceSliceMut<'_, T>,
+        src: DeviceSlice<'_, T>,
+        dst: DeviceSliceMut<'_, T>,
     ) -> Result<()> {
-        let (stream, mut held) = (source.stream(), Vec::new());
-        if stream != destination.stream() {
+        let (stream, mut held) = (src.stream(), Vec::new());
+        if stream != dst.stream() {
             return Err(Error::invalid(
                 "the source and the destination of the copy belong to different streams",
             ));
         }
         self.open_part(stream)?;
-        for view in [source.as_bytes(), destination.view().as_bytes()] {
+        for view in [src.as_bytes(), dst.view().as_bytes()] {
             hold(stream, view.as_ptr(), view.len(), &mut held)?;
         }
         let mut natives = self.natives.lock()?;
         let stand_in = natives.stand_in(stream)?;
         // SAFETY: as in `capture_ops`.
-        unsafe { destination.on(&stand_in).copy_from(source.on(&stand_in)) }?;
+        unsafe { dst.on(&stand_in).copy_from(src.on(&stand_in)) }?;
         drop(natives);
         self.keep(held);
         Ok(())

@@ -28,36 +28,54 @@ impl<T: Element> DeviceBuffer<T> {
         Self::zeroed(stream, (), len)
     }
 
-    /// A copy of `values` on `stream`. The host does not wait for the device. It fails as
-    /// [`zeros`](Self::zeros) does.
+    /// A copy of `values` on `stream`. The host does not wait for the device.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`zeros`](Self::zeros).
     pub fn from_slice(stream: &Stream, values: &[T]) -> Result<Self> {
         let mut buffer = Self::unfilled(stream, (), values.len())?;
         buffer.view_mut().copy_from_host(values)?;
         Ok(buffer)
     }
 
-    /// Waits for the stream and copies the elements to the host. It fails as
-    /// [`DeviceSlice::to_vec`] does.
+    /// Waits for the stream and copies the elements to the host.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`DeviceSlice::to_vec`].
     pub fn to_vec(&self) -> Result<Vec<T>> {
         self.view().to_vec()
     }
 }
 
 impl DynBuffer {
-    /// `len` zeros of `data_type` on `stream`. It fails as [`zeros`](DeviceBuffer::zeros) does.
+    /// `len` zeros of `data_type` on `stream`.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`zeros`](DeviceBuffer::zeros).
     pub fn zeros_of(stream: &Stream, data_type: DataType, len: usize) -> Result<Self> {
         Self::zeroed(stream, data_type, len)
     }
 
-    /// The elements of `data_type` that `bytes` hold, in native order, on `stream`. It fails as
-    /// [`zeros`](DeviceBuffer::zeros) does, or if `bytes` end within an element.
+    /// The elements of `data_type` that `bytes` hold, in native order, on `stream`.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`zeros`](DeviceBuffer::zeros).
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `bytes` end within an element.
     pub fn from_bytes(stream: &Stream, data_type: DataType, bytes: &[u8]) -> Result<Self> {
         let mut buffer = Self::unfilled(stream, data_type, transfer::count_in(bytes, data_type)?)?;
         buffer.view_mut().copy_from_host_bytes(bytes)?;
         Ok(buffer)
     }
 
-    /// The buffer with its type known to the compiler. It is given back if it does not hold `U`.
+    /// The buffer with its type known to the compiler.
+    ///
+    /// # Errors
+    ///
+    /// The buffer itself, if it does not hold `U`.
     pub fn downcast<U: Element>(self) -> Result<DeviceBuffer<U>, Self> {
         if self.tag != DataType::of::<U>() {
             return Err(self);
@@ -119,8 +137,11 @@ impl<T: AnyElement> DeviceBuffer<T> {
         DeviceSliceMut::exclusive(self.view())
     }
 
-    /// Waits for the stream and copies the elements' bytes to the host. It fails as
-    /// [`DeviceSlice::to_vec`] does.
+    /// Waits for the stream and copies the elements' bytes to the host.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`DeviceSlice::to_vec`].
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         self.view().to_bytes()
     }
@@ -142,6 +163,7 @@ impl<T: AnyElement> DeviceBuffer<T> {
 }
 
 /// A buffer between two streams. Dropping it frees the memory.
+#[must_use = "the memory is freed unless a stream acquires it"]
 pub struct Released<T: AnyElement> {
     buffer: DeviceBuffer<T>,
     ready: Event,

@@ -16,6 +16,11 @@ use crate::{AnyElement, Communicator, DeviceBuffer, Error, ErrorKind, Result, Wi
 /// [`Communicator::register_window`] for several ranks from one thread. Each communicator may
 /// appear once. All are checked before NCCL sees any, and if NCCL fails one, all fail.
 ///
+/// # Errors
+///
+/// Those of [`Communicator::register_window`]. [`InvalidArgument`](ErrorKind::InvalidArgument) if a
+/// communicator appears twice.
+///
 /// # Safety
 ///
 /// As for [`Communicator::register_window`].

@@ -32,7 +32,10 @@ pub struct PinnedBuffer<T: AnyElement> {
 }
 
 impl<T: Element> PinnedBuffer<T> {
-    /// `len` zeros, usable with every device of `device`'s runtime, or
+    /// `len` zeros, usable with every device of `device`'s runtime.
+    ///
+    /// # Errors
+    ///
     /// [`OutOfMemory`](ErrorKind::OutOfMemory) if the host cannot lock that much.
     #[doc(alias = "cudaHostAlloc")]
     pub fn zeros(device: &Device, len: usize) -> Result<Self> {
@@ -55,6 +58,10 @@ impl<T: Element> PinnedBuffer<T> {
 
 impl PinnedBuffer<Dyn> {
     /// Like [`zeros`](PinnedBuffer::zeros), for dynamic views of `data_type`.
+    ///
+    /// # Errors
+    ///
+    /// Those of `zeros`.
     pub fn zeros_of(device: &Device, data_type: DataType, len: usize) -> Result<Self> {
         Self::zeroed(device, data_type, len)
     }
@@ -90,34 +97,48 @@ impl<T: AnyElement> PinnedBuffer<T> {
         self.len == 0
     }
 
-    /// Enqueues a copy of `source`, which must have the same length and type, on its stream.
-    pub fn download<'a>(&mut self, source: impl Into<DeviceSlice<'a, T>>) -> Result<()> {
-        let source = source.into();
-        transfer::expect_equal_types(source.data_type(), self.data_type())?;
-        expect_equal_lengths(source.len(), self.len)?;
+    /// Enqueues a copy of `src` into this buffer, on the stream of `src`. The host does not wait.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) unless `src` has this buffer's length, type
+    /// and runtime. The failure of earlier work on that stream comes from
+    /// [`wait`](PinnedBuffer::wait).
+    pub fn download<'a>(&mut self, src: impl Into<DeviceSlice<'a, T>>) -> Result<()> {
+        let src = src.into();
+        transfer::expect_equal_types(src.data_type(), self.data_type())?;
+        expect_equal_lengths(src.len(), self.len)?;
         // All of it is overwritten, so the failure of a transfer that has ended no longer matters.
         let ended = self
             .last()?
             .map_or(Ok(true), |last| last.marker().is_reached())?;
-        self.chain(source.stream(), !ended)?;
+        self.chain(src.stream(), !ended)?;
         // SAFETY: the lengths are equal, the copy is chained, and `wait` waits for it.
-        self.last = Some(unsafe { transfer::device_to_block(source.as_bytes(), &mut self.block) }?);
+        self.last = Some(unsafe { transfer::device_to_block(src.as_bytes(), &mut self.block) }?);
         Ok(())
     }
 
-    /// Enqueues a copy into `destination`, of the same length and type, on its stream.
-    pub fn upload<'a>(&mut self, destination: impl Into<DeviceSliceMut<'a, T>>) -> Result<()> {
-        let destination = destination.into();
-        transfer::expect_equal_types(self.data_type(), destination.data_type())?;
-        expect_equal_lengths(self.len, destination.len())?;
-        self.chain(destination.stream(), true)?;
+    /// Enqueues a copy of this buffer into `dst`, on the stream of `dst`. The host does not wait.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) unless `dst` has this buffer's length, type
+    /// and runtime.
+    pub fn upload<'a>(&mut self, dst: impl Into<DeviceSliceMut<'a, T>>) -> Result<()> {
+        let dst = dst.into();
+        transfer::expect_equal_types(self.data_type(), dst.data_type())?;
+        expect_equal_lengths(self.len, dst.len())?;
+        self.chain(dst.stream(), true)?;
         // SAFETY: as in `download`.
-        self.last =
-            Some(unsafe { transfer::block_to_device(&mut self.block, destination.as_bytes()) }?);
+        self.last = Some(unsafe { transfer::block_to_device(&mut self.block, dst.as_bytes()) }?);
         Ok(())
     }
 
     /// Like [`wait`](PinnedBuffer::wait), but gives the elements' bytes.
+    ///
+    /// # Errors
+    ///
+    /// Those of `wait`.
     pub fn wait_bytes(&mut self) -> Result<&mut [u8]> {
         self.finish(Event::wait)?;
         let bytes = self.len * self.data_type().size();
@@ -127,6 +148,10 @@ impl<T: AnyElement> PinnedBuffer<T> {
 
     /// Waits until failed transfers have ended, then clears the failure, as [`Stream::recover`]
     /// does for a stream. What was downloaded may be garbage.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Stream::recover`].
     pub fn recover(&mut self) -> Result<()> {
         self.finish(Event::outlast_failures)
     }

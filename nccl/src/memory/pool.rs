@@ -171,6 +171,10 @@ impl Device {
     /// devices by default. So call this before collectives on a framework's stream-ordered memory,
     /// such as cudarc's. A [`DeviceBuffer`](crate::DeviceBuffer) does not need it. Calling it again
     /// is cheap.
+    ///
+    /// # Errors
+    ///
+    /// CUDA's own error. A device that cannot reach this one is passed over.
     #[doc(alias = "cudaMemPoolSetAccess")]
     pub fn share_pool_with_peers(&self) -> Result<()> {
         self.context().libs.epoch.check()?;

@@ -36,6 +36,10 @@ impl<T: Element> DeviceBuffer<T> {
 
 impl DynBuffer {
     /// Like [`registrable`](DeviceBuffer::registrable), for elements of `data_type`.
+    ///
+    /// # Errors
+    ///
+    /// Those of `registrable`.
     pub fn registrable_of(stream: &Stream, data_type: DataType, len: usize) -> Result<Self> {
         zeros(stream, data_type, len)
     }

@@ -61,7 +61,10 @@ impl<'a> DynSlice<'a> {
         unsafe { Self::tagged(stream, ptr.cast(), len, data_type) }
     }
 
-    /// The view with its type known to the compiler, or
+    /// The view with its type known to the compiler.
+    ///
+    /// # Errors
+    ///
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if it does not hold `U`.
     pub fn downcast<U: Element>(self) -> Result<DeviceSlice<'a, U>> {
         if self.tag != DataType::of::<U>() {
@@ -145,6 +148,7 @@ impl<'a, T: AnyElement> DeviceSlice<'a, T> {
     ///
     /// If the range is out of bounds, as slicing does in std.
     #[track_caller]
+    #[must_use]
     pub fn slice(self, range: impl RangeBounds<usize>) -> Self {
         let start = match range.start_bound() {
             Bound::Included(&start) => Some(start),
@@ -177,6 +181,7 @@ impl<'a, T: AnyElement> DeviceSlice<'a, T> {
     ///
     /// If `mid` is above the length.
     #[track_caller]
+    #[must_use]
     pub fn split_at(self, mid: usize) -> (Self, Self) {
         (self.slice(..mid), self.slice(mid..))
     }
@@ -208,7 +213,11 @@ impl<'a, T: AnyElement> DeviceSlice<'a, T> {
         self.cast_to(DataType::of::<U>())?.downcast()
     }
 
-    /// The same bytes as elements of `data_type`. It fails as [`cast`](Self::cast) does.
+    /// The same bytes as elements of `data_type`.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`cast`](Self::cast).
     pub fn cast_to(self, data_type: DataType) -> Result<DynSlice<'a>> {
         let (bytes, size) = (self.as_bytes().len, data_type.size());
         let refuse = |why: String| {
@@ -227,18 +236,23 @@ impl<'a, T: AnyElement> DeviceSlice<'a, T> {
     }
 
     /// The same memory as bytes.
+    #[must_use]
     pub fn as_bytes(self) -> DeviceSlice<'a, u8> {
         self.retagged(self.len * self.data_type().size(), ())
     }
 
     /// The same elements, with their type kept at run time.
     #[inline(always)]
+    #[must_use]
     pub fn into_dyn(self) -> DynSlice<'a> {
         self.retagged(self.len, self.data_type())
     }
 
-    /// Waits for the stream and copies the elements' bytes to the host. It fails as
-    /// [`to_vec`](DeviceSlice::to_vec) does.
+    /// Waits for the stream and copies the elements' bytes to the host.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`to_vec`](DeviceSlice::to_vec).
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         self.as_bytes().to_vec()
     }

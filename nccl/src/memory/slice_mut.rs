@@ -28,14 +28,23 @@ impl<'a, T: Element> DeviceSliceMut<'a, T> {
         Self::exclusive(unsafe { DeviceSlice::from_raw_parts(stream, ptr, len) })
     }
 
-    /// Waits for the stream and copies the elements to the host. It fails as
-    /// [`DeviceSlice::to_vec`] does.
+    /// Waits for the stream and copies the elements to the host.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`DeviceSlice::to_vec`].
     pub fn to_vec(&self) -> Result<Vec<T>> {
         self.whole.to_vec()
     }
 
-    /// Enqueues a copy of `values`, which must have the same length. They are staged in page-locked
-    /// memory first, so the host does not wait for the device.
+    /// Enqueues a copy of `values` into the view. They are staged in page-locked memory first, so
+    /// the host does not wait for the device.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the lengths differ.
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the host cannot lock the memory to stage
+    /// them in; part of the copy may then be enqueued.
     pub fn copy_from_host(&mut self, values: &[T]) -> Result<()> {
         transfer::upload(values, self.view_mut())
     }
@@ -57,7 +66,11 @@ impl<'a> DynSliceMut<'a> {
         Self::exclusive(unsafe { DynSlice::from_raw_parts_of(stream, data_type, ptr, len) })
     }
 
-    /// The view with its type known to the compiler. It fails as [`DynSlice::downcast`] does.
+    /// The view with its type known to the compiler.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if it does not hold `U`.
     pub fn downcast<U: Element>(self) -> Result<DeviceSliceMut<'a, U>> {
         self.whole.downcast().map(DeviceSliceMut::exclusive)
     }
@@ -124,6 +137,7 @@ impl<'a, T: AnyElement> DeviceSliceMut<'a, T> {
     ///
     /// If the range is out of bounds.
     #[track_caller]
+    #[must_use]
     pub fn slice(self, range: impl RangeBounds<usize>) -> Self {
         Self::exclusive(self.whole.slice(range))
     }
@@ -134,6 +148,7 @@ impl<'a, T: AnyElement> DeviceSliceMut<'a, T> {
     ///
     /// If `mid` is above the length.
     #[track_caller]
+    #[must_use]
     pub fn split_at(self, mid: usize) -> (Self, Self) {
         let (head, tail) = self.whole.split_at(mid);
         (Self::exclusive(head), Self::exclusive(tail))
@@ -152,46 +167,75 @@ impl<'a, T: AnyElement> DeviceSliceMut<'a, T> {
         self.whole.chunks(size).map(Self::exclusive)
     }
 
-    /// The same bytes as elements of another type. It fails as [`DeviceSlice::cast`] does.
+    /// The same bytes as elements of another type.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`DeviceSlice::cast`].
     pub fn cast<U: Element>(self) -> Result<DeviceSliceMut<'a, U>> {
         self.whole.cast().map(DeviceSliceMut::exclusive)
     }
 
-    /// The same bytes as elements of `data_type`. It fails as [`DeviceSlice::cast`] does.
+    /// The same bytes as elements of `data_type`.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`DeviceSlice::cast`].
     pub fn cast_to(self, data_type: DataType) -> Result<DynSliceMut<'a>> {
         self.whole.cast_to(data_type).map(DeviceSliceMut::exclusive)
     }
 
     /// The same memory as bytes.
+    #[must_use]
     pub fn as_bytes(self) -> DeviceSliceMut<'a, u8> {
         DeviceSliceMut::exclusive(self.whole.as_bytes())
     }
 
     /// The same elements, with their type kept at run time.
     #[inline(always)]
+    #[must_use]
     pub fn into_dyn(self) -> DynSliceMut<'a> {
         DeviceSliceMut::exclusive(self.whole.into_dyn())
     }
 
-    /// Waits for the stream and copies the elements' bytes to the host. It fails as
-    /// [`DeviceSlice::to_vec`] does.
+    /// Waits for the stream and copies the elements' bytes to the host.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`DeviceSlice::to_vec`].
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         self.whole.to_bytes()
     }
 
     /// Like [`copy_from_host`](DeviceSliceMut::copy_from_host), from the bytes of all elements.
+    ///
+    /// # Errors
+    ///
+    /// Those of `copy_from_host`. [`InvalidArgument`](crate::ErrorKind::InvalidArgument) also if
+    /// `bytes` end within an element.
     pub fn copy_from_host_bytes(&mut self, bytes: &[u8]) -> Result<()> {
         super::expect_equal_lengths(transfer::count_in(bytes, self.data_type())?, self.len())?;
         transfer::upload(bytes, self.view_mut().as_bytes())
     }
 
-    /// Enqueues a copy of `source`, which must have the same length, type and stream.
+    /// Enqueues a copy of `src` into the view.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless both have the same length,
+    /// type and stream.
     #[doc(alias = "cudaMemcpyAsync")]
-    pub fn copy_from<'b>(&mut self, source: impl Into<DeviceSlice<'b, T>>) -> Result<()> {
-        transfer::within_device(source.into(), self.view_mut())
+    pub fn copy_from<'b>(&mut self, src: impl Into<DeviceSlice<'b, T>>) -> Result<()> {
+        transfer::within_device(src.into(), self.view_mut())
     }
 
-    /// Enqueues setting every element to `value`, which must be of their type.
+    /// Enqueues setting every element to `value`.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if a [`Dyn`](crate::Dyn) is not of
+    /// the view's type. A value whose bytes differ is staged, and can fail as in
+    /// [`copy_from_host`](DeviceSliceMut::copy_from_host).
     #[doc(alias = "cudaMemsetAsync")]
     pub fn fill(&mut self, value: T) -> Result<()> {
         transfer::fill(self.view_mut().into_dyn(), value.into())

@@ -11,7 +11,7 @@ use crate::{Communicator, Config, Result};
 /// One rank's view of a grid of ranks: its coordinates, and a communicator along each axis.
 ///
 /// An axis's communicator joins the ranks that differ only along that axis, and this rank's number
-/// in it is its coordinate. `mesh["tensor"]` is [`axis`](Self::axis), but panics on an unknown name.
+/// in it is its coordinate. `mesh["tensor"]` and [`axis`](Self::axis) give it.
 ///
 /// All ranks must use the communicators in one order, as with any that share a device.
 ///
@@ -66,7 +66,10 @@ impl Mesh {
         &self.coordinates
     }
 
-    /// The communicator along an axis, or
+    /// The communicator along an axis.
+    ///
+    /// # Errors
+    ///
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if there is no such axis.
     pub fn axis(&self, name: &str) -> Result<&Communicator> {
         self.shape.position(name).map(|axis| &self.comms[axis])
@@ -78,6 +81,10 @@ impl Mesh {
     }
 
     /// [`Communicator::check`] on each axis.
+    ///
+    /// # Errors
+    ///
+    /// The failure of the first axis that has one.
     pub fn check(&self) -> Result<()> {
         self.axes()
             .try_for_each(|(name, comm)| comm.check().map_err(|error| error.during(on(name))))
@@ -88,7 +95,11 @@ impl Mesh {
         self.comms.iter().for_each(Communicator::abort);
     }
 
-    /// [`Communicator::close`] on each axis, whatever the others give. Returns the first error.
+    /// [`Communicator::close`] on each axis, whatever the others give.
+    ///
+    /// # Errors
+    ///
+    /// The error of the first axis that has one.
     pub fn close(self) -> Result<()> {
         let mut outcome = Ok(());
         for ((name, _), comm) in self.shape.axes().zip(self.comms) {
@@ -102,6 +113,11 @@ fn on(axis: &str) -> String {
     format!("on the axis {axis}")
 }
 
+/// Like [`Mesh::axis`].
+///
+/// # Panics
+///
+/// If there is no such axis.
 impl Index<&str> for Mesh {
     type Output = Communicator;
 

@@ -19,9 +19,7 @@ use crate::{Result, Stream};
 /// small collectives in one launch. They may run in any order, so none can use another's output.
 ///
 /// All ops are collected and checked before NCCL sees any, so after a refusal, or a panic in the
-/// iterator, nothing is enqueued. Beyond the checks of each [`Op`]: all must be of one runtime;
-/// those of one communicator must share a stream; a send to this rank itself needs its receive; and
-/// matching ops of ranks of one communicator must agree. Otherwise it fails as [`Op::enqueue`] does.
+/// iterator, nothing is enqueued.
 ///
 /// ```
 /// # use nccl::{Communicator, Config, DeviceBuffer, Runtime, Stream, group};
@@ -33,6 +31,13 @@ use crate::{Result, Stream};
 /// assert_eq!(inbox.to_vec()?, [7, 8]);
 /// # Ok::<(), nccl::Error>(())
 /// ```
+///
+/// # Errors
+///
+/// Those of [`Op::enqueue`]. [`InvalidArgument`](crate::ErrorKind::InvalidArgument) also unless all
+/// ops are of one runtime, and their communicators all blocking or all not; those of one
+/// communicator share a stream; each send to this rank itself has its receive; and matching ops of
+/// ranks of one communicator agree.
 #[doc(alias = "ncclGroupStart", alias = "ncclGroupEnd")]
 pub fn group<'a>(ops: impl IntoIterator<Item = Op<'a>>) -> Result<()> {
     let mut group = Collected::new();

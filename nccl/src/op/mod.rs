@@ -103,9 +103,12 @@ impl<'a> Op<'a> {
     ///
     /// # Errors
     ///
-    /// A refusal; the failure of the communicator; that of the stream, if a wait has reported it
-    /// and it is not recovered; or [`Timeout`](crate::ErrorKind::Timeout) if the other ranks do not
-    /// connect. Before NCCL 2.28.7 nothing can end that last wait.
+    /// - [`InvalidArgument`](crate::ErrorKind::InvalidArgument) for bad arguments, and
+    ///   [`Unsupported`](crate::ErrorKind::Unsupported) for what the loaded NCCL lacks.
+    /// - The failure of the communicator; or that of the stream, if a wait has reported it and it is
+    ///   not recovered.
+    /// - [`Timeout`](crate::ErrorKind::Timeout) if the other ranks do not connect. Before NCCL
+    ///   2.28.7 nothing can end that wait.
     #[inline(always)]
     pub fn enqueue(self) -> Result<()> {
         let call = self.0?;
@@ -117,6 +120,10 @@ impl<'a> Op<'a> {
 
     /// Enqueues the op and returns an event behind it. Its timeout runs from when the stream reaches
     /// it, whether or not anyone waits.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`enqueue`](Self::enqueue). How the op ends is told by the event.
     pub fn start(self) -> Result<Event> {
         let call = self.0?;
         match batch::submit(&[call], true)? {
@@ -126,6 +133,10 @@ impl<'a> Op<'a> {
     }
 
     /// [`start`](Self::start), then [`Event::wait`].
+    ///
+    /// # Errors
+    ///
+    /// Those of [`enqueue`](Self::enqueue) and of [`Event::wait`].
     pub fn wait(self) -> Result<()> {
         self.start()?.wait()
     }

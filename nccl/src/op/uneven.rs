@@ -16,7 +16,8 @@ pub(super) struct Counts<'a> {
 }
 
 /// Each list of counts has one for every rank, in elements, and any may be zero. A buffer with a
-/// *part per rank* holds those parts in rank order, with no gaps.
+/// *part per rank* holds those parts in rank order, with no gaps, and its list follows it among
+/// the arguments. Counts that do not add up to its length are refused when the [`Op`] is enqueued.
 impl Communicator {
     /// Sends part `i` of `src`, of `send_counts[i]` elements, to rank `i`, and receives part `i` of
     /// `dst`, of `recv_counts[i]` elements, from it. Each receive count must be what that rank

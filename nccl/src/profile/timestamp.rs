@@ -4,7 +4,9 @@ use std::time::Duration;
 use super::stamp::Stamp;
 use crate::{Error, Event, Result, Stream};
 
-/// A point in a stream's work, and the time at which the device gets there.
+/// A point in a stream's work, and the time at which the device gets there; from
+/// [`Stream::timestamp`].
+#[must_use = "a timestamp is read with `since`"]
 pub struct Timestamp {
     stamp: Stamp,
     behind: Event,

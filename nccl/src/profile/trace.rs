@@ -15,6 +15,8 @@ impl Profile {
     /// for each of its streams. A device's rank is the one that it has in the largest attached
     /// communicator. Times are on the wall clock, so that the traces of a job can be
     /// [merged](merge_chrome_traces).
+    ///
+    /// Needs the feature `json`.
     pub fn to_chrome_trace(&self) -> String {
         let slices = &self.ledger.slices;
         let streams: BTreeSet<_> = slices
@@ -80,6 +82,8 @@ fn document(events: impl Iterator<Item = Value>) -> String {
 }
 
 /// Makes one trace of those that the processes of a job got from [`Profile::to_chrome_trace`].
+///
+/// Needs the feature `json`.
 ///
 /// # Errors
 ///

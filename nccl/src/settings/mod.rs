@@ -183,8 +183,12 @@ impl Settings {
         Ok(variables)
     }
 
-    /// Fails with [`Unsupported`](crate::ErrorKind::Unsupported), naming the release that it needs, if
-    /// this version of NCCL does not know one of the settings.
+    /// Asks whether NCCL of this `version` knows all the settings.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported), naming the release that it needs, for one
+    /// that it does not know.
     pub fn check(&self, version: Version) -> Result<()> {
         self.algorithms.expect_known(version)?;
         self.protocols.expect_known(version)?;

@@ -104,8 +104,12 @@ impl Runtime {
         Ok(Parameter { name, text, value })
     }
 
-    /// Reads the parameters that NCCL documents, or all if `NCCL_PARAM_DUMP_ALL` is set, in the order
-    /// of their names. It fails as [`parameter`](Self::parameter) does.
+    /// Reads the parameters that NCCL documents, or all if `NCCL_PARAM_DUMP_ALL` is set, in the
+    /// order of their names.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) before NCCL 2.30.4.
     #[doc(alias = "ncclParamGetAllParameterKeys")]
     pub fn parameters(&self) -> Result<Vec<Parameter>> {
         let libs = &self.0.libs;

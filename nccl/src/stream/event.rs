@@ -88,8 +88,12 @@ impl Event {
         })))
     }
 
-    /// Whether the work has completed, without waiting. It fails as [`wait`](Self::wait) does, and
-    /// the first call starts the same clock.
+    /// Whether the work has completed, without waiting. The first call starts the clock that
+    /// [`wait`](Self::wait) would.
+    ///
+    /// # Errors
+    ///
+    /// Those of `wait`.
     #[doc(alias = "cudaEventQuery")]
     pub fn is_done(&self) -> Result<bool> {
         let settled = self.advance()?;
@@ -124,6 +128,10 @@ impl Event {
 
     /// Like [`wait`](Self::wait), but returns `false` once `limit` has passed. That is no failure:
     /// the work goes on.
+    ///
+    /// # Errors
+    ///
+    /// Those of `wait`.
     pub fn wait_timeout(&self, limit: Duration) -> Result<bool> {
         poll_for(limit, || self.is_done())
     }

@@ -39,6 +39,10 @@ pub struct Stream {
 
 impl Stream {
     /// A new stream on `device`. It does not synchronise with CUDA's default stream.
+    ///
+    /// # Errors
+    ///
+    /// CUDA's own error.
     #[doc(alias = "cudaStreamCreateWithFlags")]
     pub fn new(device: &Device) -> Result<Self> {
         Self::create(device, |context, raw| {
@@ -75,6 +79,11 @@ impl Stream {
     ///
     /// Null is the legacy default stream. The per-thread default stream (handle 2) works only on
     /// the thread that wrapped it, and cannot own a [`DeviceBuffer`](crate::DeviceBuffer).
+    ///
+    /// # Errors
+    ///
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) after a fork or during exit. The handle is
+    /// not looked at.
     ///
     /// # Safety
     ///
@@ -122,6 +131,11 @@ impl Stream {
     }
 
     /// An event that completes after all work enqueued so far, and fails if that work does.
+    ///
+    /// # Errors
+    ///
+    /// CUDA's own error. The cause, if the stream is [lost](Self::overlap). That earlier work has
+    /// failed is told by the event, not here.
     #[doc(alias = "cudaEventRecord")]
     pub fn record(&self) -> Result<Event> {
         Event::record(self)
@@ -129,6 +143,11 @@ impl Stream {
 
     /// Makes later work on this stream wait for `event`, which may be of another device of the same
     /// runtime. The host does not wait. If the event fails, so does this stream.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `event` is of another runtime, or
+    /// CUDA's own error.
     #[doc(alias = "cudaStreamWaitEvent")]
     pub fn wait_for(&self, event: &Event) -> Result<()> {
         self.device().context().expect_runtime(
@@ -156,7 +175,11 @@ impl Stream {
         Ok(())
     }
 
-    /// Waits for all work enqueued so far. It fails as [`Event::wait`] does.
+    /// Waits for all work enqueued so far.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`record`](Self::record) and of [`Event::wait`].
     #[doc(alias = "cudaStreamSynchronize")]
     pub fn synchronize(&self) -> Result<()> {
         self.record()?.wait()

@@ -80,6 +80,10 @@ impl<'s> Overlap<'s, '_> {
 
     /// Like [`lend`](Self::lend), but for writing: only the side stream may use the memory until
     /// the scope ends.
+    ///
+    /// # Errors
+    ///
+    /// Those of `lend`.
     pub fn lend_mut<T: AnyElement>(
         &'s self,
         memory: impl Into<DeviceSliceMut<'s, T>>,

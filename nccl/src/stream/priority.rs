@@ -8,6 +8,10 @@ use crate::{Device, Error, Result, Stream};
 impl Device {
     /// The priorities that [`Stream::with_priority`] takes. As in CUDA, **a lower number is more
     /// urgent**: the start is the most urgent, and [`Stream::new`] gives 0.
+    ///
+    /// # Errors
+    ///
+    /// CUDA's own error.
     #[doc(alias = "cudaDeviceGetStreamPriorityRange")]
     pub fn stream_priorities(&self) -> Result<RangeInclusive<i32>> {
         let context = self.context();
