@@ -13,6 +13,7 @@ mod graphs;
 mod ops;
 mod oracle;
 mod shapes;
+mod short;
 mod suite;
 mod support;
 mod table;
@@ -26,6 +27,16 @@ use nccl_workspace::{Job, Layout};
 
 /// Long enough for eight processes that take turns on one GPU.
 const DEADLINE: Duration = Duration::from_secs(600);
+
+/// A job in `layout`, or as threads where the emulator has no ranks in other processes.
+fn job(ranks: usize, layout: Layout) -> Job<'static> {
+    let layout = if cfg!(target_os = "linux") {
+        layout
+    } else {
+        Layout::Threads
+    };
+    Job::new(ranks).layout(layout).deadline(DEADLINE)
+}
 
 /// A module with a test for each rank count, each of which calls `$run` with it.
 macro_rules! for_ranks {
@@ -44,10 +55,7 @@ mod any_runtime {
     use super::*;
 
     fn run(ranks: usize, layout: Layout) {
-        Job::new(ranks)
-            .layout(layout)
-            .deadline(DEADLINE)
-            .run(suite::run);
+        job(ranks, layout).run(suite::run);
     }
 
     for_ranks!(threads: ranks_2 = 2, ranks_3 = 3, ranks_4 = 4, ranks_8 = 8
@@ -76,14 +84,8 @@ mod emulator {
     use super::*;
 
     /// Mixed has both kinds of peer in one job.
-    const LAYOUT: Layout = if cfg!(target_os = "linux") {
-        Layout::Mixed
-    } else {
-        Layout::Threads
-    };
-
     fn job(ranks: usize) -> Job<'static> {
-        Job::new(ranks).layout(LAYOUT).deadline(DEADLINE)
+        crate::job(ranks, Layout::Mixed)
     }
 
     fn posing(ranks: usize, pose: Pose, minor: u32) {

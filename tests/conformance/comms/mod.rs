@@ -11,7 +11,6 @@ use nccl::emu::{Machine, Pose};
 use nccl::{Communicator, Config, DeviceBuffer, ErrorKind, Result, Version};
 use nccl_workspace::{Job, Layout, Outcome, Rank};
 
-use crate::DEADLINE;
 use crate::checker::Checker;
 use crate::support::Lack;
 
@@ -43,13 +42,8 @@ fn run(rank: &Rank) -> Outcome {
 }
 
 fn job(ranks: usize, layout: Layout) -> Job<'static> {
-    let layout = if cfg!(target_os = "linux") {
-        layout
-    } else {
-        Layout::Threads
-    };
-    let job = Job::new(ranks).layout(layout).deadline(DEADLINE);
-    job.env("NCCL_DEBUG_SUBSYS", "init,coll")
+    crate::job(ranks, layout)
+        .env("NCCL_DEBUG_SUBSYS", "init,coll")
         .env("NCCL_DEBUG_TIMESTAMP_FORMAT", "%T")
 }
 

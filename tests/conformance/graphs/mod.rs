@@ -1,11 +1,10 @@
 //! Capturing and replaying, against sums that the host works out.
 
 use nccl::ReduceOp::{Max, Sum};
-use nccl::emu::{Machine, Pose};
 use nccl::{Capture, Config, DeviceBuffer, PreMulSum, Stream};
-use nccl_workspace::{Job, Layout, Outcome, Rank};
+use nccl_workspace::{Outcome, Rank};
 
-use crate::DEADLINE;
+use crate::short::short_suite;
 
 const CHUNK: usize = 257;
 
@@ -90,57 +89,4 @@ fn suite(rank: &Rank) -> Outcome {
     outlive_everything(rank)
 }
 
-/// NCCL advises a process per GPU for graphs.
-fn job(ranks: usize) -> Job<'static> {
-    let layout = if cfg!(target_os = "linux") {
-        Layout::Processes
-    } else {
-        Layout::Threads
-    };
-    Job::new(ranks).layout(layout).deadline(DEADLINE)
-}
-
-mod any_runtime {
-    use super::*;
-
-    #[test]
-    fn one_rank() {
-        job(1).run(suite);
-    }
-
-    mod processes {
-        use super::*;
-
-        #[test]
-        fn ranks_2() {
-            job(2).run(suite);
-        }
-    }
-}
-
-mod emulator {
-    use std::time::Duration;
-
-    use super::*;
-
-    #[test]
-    fn threads() {
-        job(4)
-            .layout(Layout::Threads)
-            .emulator(Machine::new)
-            .run(suite);
-    }
-
-    #[test]
-    fn as_nccl_2_18() {
-        let old = |n| Machine::builder(n).pose(Pose::V2_18).build();
-        job(3).emulator(old).run(suite);
-    }
-
-    #[test]
-    fn in_progress() {
-        let delay = Duration::from_micros(200);
-        let late = move |n| Machine::builder(n).in_progress(delay).build();
-        job(3).emulator(late).run(suite);
-    }
-}
+short_suite!(suite, older: [V2_18]);

@@ -1,12 +1,11 @@
 //! NCCL's allocator, registered buffers and windows, against sums that the host works out.
 
 use nccl::ReduceOp::Sum;
-use nccl::emu::{Machine, Pose};
 use nccl::{Capture, Communicator, Config, DeviceBuffer, ErrorKind, Result, Stream};
 use nccl::{Version, WindowFlags};
-use nccl_workspace::{Job, Layout, Outcome, Rank, expect_error};
+use nccl_workspace::{Outcome, Rank, expect_error};
 
-use crate::DEADLINE;
+use crate::short::short_suite;
 
 const CHUNK: usize = 1031;
 /// Elements before the views, which no op may touch.
@@ -119,58 +118,4 @@ fn suite(rank: &Rank) -> Outcome {
     Ok(())
 }
 
-fn job(ranks: usize) -> Job<'static> {
-    let layout = if cfg!(target_os = "linux") {
-        Layout::Processes
-    } else {
-        Layout::Threads
-    };
-    Job::new(ranks).layout(layout).deadline(DEADLINE)
-}
-
-mod any_runtime {
-    use super::*;
-
-    #[test]
-    fn one_rank() {
-        job(1).run(suite);
-    }
-
-    mod processes {
-        use super::*;
-
-        #[test]
-        fn ranks_2() {
-            job(2).run(suite);
-        }
-    }
-}
-
-mod emulator {
-    use std::time::Duration;
-
-    use super::*;
-
-    #[test]
-    fn threads() {
-        job(4)
-            .layout(Layout::Threads)
-            .emulator(Machine::new)
-            .run(suite);
-    }
-
-    #[test]
-    fn as_older_releases() {
-        for pose in [Pose::V2_18, Pose::V2_27] {
-            let old = move |n| Machine::builder(n).pose(pose).build();
-            job(2).emulator(old).run(suite);
-        }
-    }
-
-    #[test]
-    fn in_progress() {
-        let delay = Duration::from_micros(200);
-        let late = move |n| Machine::builder(n).in_progress(delay).build();
-        job(3).emulator(late).run(suite);
-    }
-}
+short_suite!(suite, older: [V2_18, V2_27]);
