@@ -80,9 +80,7 @@ mod watchdog;
 pub use comm::{Communicator, FlightRecord, MemoryStats, Observer, OpRecord, Supervisor};
 pub use config::{Config, CtaPolicy, GraphUsage, HostCft, HostNvls, OpConfig, VendorValue};
 pub use device::{Device, DeviceMemory};
-pub use element::{
-    AnyElement, DataType, Dyn, DynBuffer, DynSlice, DynSliceMut, Element, F8E4M3, F8E5M2,
-};
+pub use element::{AnyElement, DataType, Dyn, Element, F8E4M3, F8E5M2};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Capture, Graph};
 #[cfg(feature = "half")]
@@ -90,8 +88,8 @@ pub use half::{bf16, f16};
 pub use id::UniqueId;
 pub use kernel::{Grid, Kernel, LoadedKernel};
 pub use memory::{
-    DeviceBuffer, DeviceSlice, DeviceSliceMut, PinnedBuffer, Released, Window, WindowFlags,
-    register_windows,
+    DeviceBuffer, DeviceSlice, DeviceSliceMut, DynBuffer, DynSlice, DynSliceMut, PinnedBuffer,
+    Released, Window, WindowFlags, register_windows,
 };
 pub use mesh::{Mesh, MeshShape};
 #[cfg(feature = "emu")]

@@ -1,4 +1,4 @@
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int, c_void};
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
 use std::path::Path;
@@ -10,9 +10,10 @@ use once_cell::sync::OnceCell;
 
 use crate::device::DeviceState;
 use crate::native::{Libs, Origin, cuda, cuda_release, nccl};
+use crate::settings::{self, Encryption};
 use crate::sync::Mutex;
 use crate::watchdog::Watchdog;
-use crate::{Device, Error, ErrorKind, Result, UniqueId, Version};
+use crate::{Device, Error, ErrorKind, Result, UniqueId, Version, kernel};
 
 /// An NCCL and a CUDA runtime, real or emulated, and their devices.
 ///
@@ -27,6 +28,8 @@ pub(crate) struct RuntimeState {
     /// The devices that can reach each other's memory pools.
     pub peers: Mutex<Vec<usize>>,
     pub watchdog: Arc<Watchdog>,
+    pub kernels: kernel::Table,
+    pub encryption: Encryption,
 }
 
 impl Runtime {
@@ -78,7 +81,7 @@ impl Runtime {
         // SAFETY: the emulator implements each symbol as the C libraries declare it.
         let libs = unsafe {
             let nccl = nccl_sys::Api::from_fn(|name| machine.symbol(name));
-            Libs::new(
+            start(
                 nccl,
                 |name| machine.symbol(name),
                 Origin::Emulated(machine.clone()),
@@ -131,13 +134,13 @@ impl Runtime {
     }
 
     fn loaded(nccl: &nccl_sys::Library, cuda: &cuda_sys::Library) -> Result<Self> {
-        let start = || {
+        let open = || {
             let origin = Origin::Loaded {
                 nccl: nccl.path().to_owned(),
                 cuda: cuda.path().to_owned(),
             };
             // SAFETY: a `Library` holds its library's own functions, and is never unloaded.
-            let libs = unsafe { Libs::new(nccl.api().clone(), |name| cuda.symbol(name), origin) }?;
+            let libs = unsafe { start(nccl.api().clone(), |name| cuda.symbol(name), origin) }?;
             let mut count = 0;
             // SAFETY: the out-pointer is valid.
             unsafe { cuda!(libs, cudaGetDeviceCount(&mut count)) }?;
@@ -146,7 +149,7 @@ impl Runtime {
             }
             Ok(Self::new(libs, 0..count))
         };
-        start().map_err(|error| {
+        open().map_err(|error| {
             let files = format!(
                 "{} with {} cannot be used",
                 nccl.path().display(),
@@ -170,6 +173,8 @@ impl Runtime {
             devices,
             peers: Mutex::default(),
             watchdog: Arc::default(),
+            kernels: kernel::Table::default(),
+            encryption: Encryption::default(),
         }))
     }
 
@@ -210,7 +215,7 @@ impl Runtime {
     pub fn unique_id(&self) -> Result<UniqueId> {
         let libs = &self.0.libs;
         libs.epoch.check()?;
-        libs.encryption.freeze();
+        self.0.encryption.freeze();
         let mut raw = ncclUniqueId::default();
         // SAFETY: the out-pointer is valid.
         unsafe { nccl!(libs, ncclGetUniqueId(&mut raw)) }
@@ -268,6 +273,23 @@ impl Runtime {
         unsafe { cuda!(libs, cudaDriverGetVersion(&mut code)) }?;
         Ok(cuda_release(code))
     }
+}
+
+/// The libraries, if they suit this crate and the process's settings.
+///
+/// # Safety
+///
+/// As for [`Libs::new`].
+unsafe fn start(
+    nccl: nccl_sys::Api,
+    cudart: impl Fn(&CStr) -> *const c_void,
+    origin: Origin,
+) -> Result<Libs> {
+    settings::note_start();
+    // SAFETY: the caller's promise, passed on.
+    let libs = unsafe { Libs::new(nccl, cudart, origin) }?;
+    settings::check_inherited(libs.version)?;
+    Ok(libs)
 }
 
 fn unavailable(why: impl fmt::Display) -> Error {

@@ -46,12 +46,8 @@ impl Version {
         if self >= Self::new(2, minor, 0) {
             Ok(())
         } else {
-            Err(self.lacks(minor, what))
+            Err(self.lacks_since(format_args!("2.{minor}"), what))
         }
-    }
-
-    pub(crate) fn lacks(self, minor: u32, what: &str) -> Error {
-        self.lacks_since(format_args!("2.{minor}"), what)
     }
 
     pub(crate) fn lacks_since(self, since: impl fmt::Display, what: &str) -> Error {

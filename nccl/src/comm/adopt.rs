@@ -141,7 +141,7 @@ unsafe fn adopt(
     };
     // Nothing tells what children it has had.
     terms.kin.iter().for_each(|kin| kin.note_sharing());
-    libs.encryption.freeze();
+    runtime.0.encryption.freeze();
     let comm = ManuallyDrop::into_inner(newborn).adopt(place, Arc::new(config.clone()), terms)?;
     if let Ok(mut turn) = comm.core.turn() {
         turn.suspended =

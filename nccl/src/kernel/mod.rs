@@ -99,19 +99,21 @@ impl Kernel {
     }
 
     fn function(self, device: &Device, timeout: Duration) -> Result<Function> {
-        let context = device.context().clone();
+        let context = device.context();
         context.libs.epoch.check()?;
         let texts = [self.ptx, self.name].map(|text| text.as_ptr().addr());
         let key = (context.index, [texts[0], texts[1], self.host as usize]);
-        if let Some(&function) = lock(&context.libs.kernels.loaded).get(&key) {
+        if let Some(&function) = lock(&Table::of(device).loaded).get(&key) {
             return Ok(function);
         }
+        let device = device.clone();
         // A thread of its own can be abandoned, and is outside any graph capture of the caller's.
         let load = move || {
+            let context = device.context();
             context.adopt_thread()?;
             // SAFETY: the device is current, and `new` was promised the rest.
-            let function = unsafe { Table::entries(&context)?.load(&context, &self) }?;
-            lock(&context.libs.kernels.loaded).insert(key, function);
+            let function = unsafe { Table::entries(&device)?.load(context, &self) }?;
+            lock(&Table::of(&device).loaded).insert(key, function);
             Ok(function)
         };
         let late = || {
@@ -192,10 +194,11 @@ impl LoadedKernel {
             let ours = self.device.context();
             ours.expect_same("the kernel", theirs, "the stream")?;
             grid.check()?;
+            let entries = Table::entries(&self.device)?;
             stream.state.enqueue(|context, raw| {
                 // SAFETY: the device is current and the function is its own, the stream is live,
                 // and the caller vouches for the arguments.
-                unsafe { Table::entries(context)?.launch(context, self.function, grid, args, raw) }
+                unsafe { entries.launch(context, self.function, grid, args, raw) }
             })
         };
         launch().map_err(|error| {

@@ -8,9 +8,9 @@ use once_cell::sync::OnceCell;
 
 use super::driver::Driver;
 use super::{Grid, Kernel};
-use crate::Result;
 use crate::native::{Context, Origin, Ptr};
 use crate::sync::Mutex;
+use crate::{Device, Result};
 
 /// A kernel as one device knows it.
 pub(super) type Function = Ptr<*mut c_void>;
@@ -49,8 +49,12 @@ pub(crate) struct Table {
 }
 
 impl Table {
-    pub(super) fn entries(context: &Context) -> Result<&dyn Entries> {
-        let libs = &context.libs;
+    pub(super) fn of(device: &Device) -> &Self {
+        &device.runtime().0.kernels
+    }
+
+    pub(super) fn entries(device: &Device) -> Result<&dyn Entries> {
+        let libs = &device.context().libs;
         let pick = || -> Result<Box<dyn Entries>> {
             Ok(match &libs.origin {
                 Origin::Loaded { .. } => Box::new(Driver::find(libs)?),
@@ -58,6 +62,6 @@ impl Table {
                 Origin::Emulated(machine) => Box::new(super::emulated::Emulated::find(machine)?),
             })
         };
-        Ok(&**libs.kernels.entries.get_or_try_init(pick)?)
+        Ok(&**Self::of(device).entries.get_or_try_init(pick)?)
     }
 }

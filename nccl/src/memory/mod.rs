@@ -2,6 +2,7 @@
 
 mod allocation;
 mod buffer;
+mod dynamic;
 mod host;
 mod open_window;
 mod pinned;
@@ -16,6 +17,7 @@ mod window;
 
 pub(crate) use allocation::{Allocation, Ledger};
 pub use buffer::{DeviceBuffer, Released};
+pub use dynamic::{DynBuffer, DynSlice, DynSliceMut};
 pub(crate) use host::HostPool;
 pub use open_window::register_windows;
 pub use pinned::PinnedBuffer;

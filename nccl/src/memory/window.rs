@@ -6,9 +6,7 @@ use std::{fmt, ptr};
 
 use super::{WindowPlace, register_windows};
 use crate::native::{nccl, require};
-use crate::{
-    AnyElement, Communicator, DeviceBuffer, DeviceSlice, Error, ErrorKind, Result, Version,
-};
+use crate::{AnyElement, Communicator, DeviceBuffer, DeviceSlice, Result, Version};
 
 /// How a window is registered. Combine flags with `|`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -51,12 +49,9 @@ impl WindowFlags {
         let mut unknown = since.into_iter();
         match unknown.find(|&(flag, _, since)| self.contains(flag) && version < since) {
             None => Ok(()),
-            Some((_, name, since)) => Err(Error::new(
-                ErrorKind::Unsupported,
-                format!(
-                    "the loaded NCCL {version} lacks the window flag {name}, which NCCL {since} and later have"
-                ),
-            )),
+            Some((_, name, since)) => {
+                Err(version.lacks_since(since, &format!("the window flag {name}")))
+            }
         }
     }
 }
@@ -104,7 +99,7 @@ impl Window<'_> {
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](ErrorKind::Unsupported) before NCCL 2.29, or the communicator's failure.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) before NCCL 2.29, or the communicator's failure.
     #[doc(alias = "ncclWinGetUserPtr")]
     pub fn user_ptr(&self) -> Result<*mut c_void> {
         let (core, libs) = (&self.comm.core, self.comm.core.libs());
@@ -158,7 +153,7 @@ impl Communicator {
     /// # Errors
     ///
     /// As for [`register`](Self::register), and if the buffer is a window here already.
-    /// [`Unsupported`](ErrorKind::Unsupported) before NCCL 2.27, for a newer flag, or where NCCL
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) before NCCL 2.27, for a newer flag, or where NCCL
     /// makes no windows; the buffer and the communicator still work then. If NCCL fails, or a rank
     /// does not come within the timeout, the communicator fails too.
     #[doc(alias = "ncclCommWindowRegister", alias = "ncclCommWindowDeregister")]

@@ -6,7 +6,7 @@ use std::ops::Index;
 
 pub use shape::MeshShape;
 
-use crate::{Communicator, Config, Result};
+use crate::{Communicator, Config, Error, Result};
 
 /// One rank's view of a grid of ranks: its coordinates, and a communicator along each axis.
 ///
@@ -106,6 +106,44 @@ impl Mesh {
             outcome = outcome.and(comm.close().map_err(|error| error.during(on(name))));
         }
         outcome
+    }
+}
+
+impl MeshShape {
+    /// Makes one communicator across several axes: that of the ranks of `world` that differ only
+    /// along `axes`, in row-major order of the axes as listed. It is a
+    /// [`split`](Communicator::split), so all ranks must call it, each on its own thread.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the shape does not have the size of
+    /// `world`, an axis is unknown or repeated, or the result shows that another rank passed another
+    /// shape. Others are those of `split`.
+    pub fn split(
+        &self,
+        world: &Communicator,
+        axes: &[&str],
+        config: &Config,
+    ) -> Result<Communicator> {
+        self.expect_size(world.size())?;
+        let mut corner = self.coordinates_of(world.rank()).unwrap_or_default();
+        let (mut rank, mut size, mut seen) = (0, 1, Vec::new());
+        for name in axes {
+            let axis = self.position(name)?;
+            if seen.contains(&axis) {
+                return Err(Error::invalid(format!("the axis {name} is named twice")));
+            }
+            seen.push(axis);
+            let extent = self.0[axis].1;
+            (rank, size) = (rank * extent + corner[axis], size * extent);
+            corner[axis] = 0;
+        }
+        let subject = format!("making the axis {} of the mesh {self}", axes.join(" x "));
+        let color = self.rank_at(&corner).map(|first| first as u32);
+        let comm = world.split(color, rank as i32, config);
+        let comm = comm.map_err(|error| error.during(&subject))?;
+        comm.filter(|comm| (comm.rank(), comm.size()) == (rank, size))
+            .ok_or_else(|| Error::invalid("another rank was given another shape").during(subject))
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::comm::MAX_RANKS;
-use crate::{Communicator, Config, Error, Result};
+use crate::{Error, Result};
 
 /// The most axes of a mesh. Each costs a communicator.
 const MAX_AXES: usize = 20;
@@ -26,7 +26,7 @@ const MAX_AXES: usize = 20;
 /// # Ok::<(), nccl::Error>(())
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct MeshShape(Vec<(String, usize)>);
+pub struct MeshShape(pub(super) Vec<(String, usize)>);
 
 impl MeshShape {
     /// The shape with these names and extents.
@@ -121,42 +121,6 @@ impl MeshShape {
         rank.filter(|_| coordinates.len() == self.0.len())
     }
 
-    /// Makes one communicator across several axes: that of the ranks of `world` that differ only
-    /// along `axes`, in row-major order of the axes as listed. It is a
-    /// [`split`](Communicator::split), so all ranks must call it, each on its own thread.
-    ///
-    /// # Errors
-    ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the shape does not have the size of
-    /// `world`, an axis is unknown or repeated, or the result shows that another rank passed another
-    /// shape. Others are those of `split`.
-    pub fn split(
-        &self,
-        world: &Communicator,
-        axes: &[&str],
-        config: &Config,
-    ) -> Result<Communicator> {
-        self.expect_size(world.size())?;
-        let mut corner = self.coordinates_of(world.rank()).unwrap_or_default();
-        let (mut rank, mut size, mut seen) = (0, 1, Vec::new());
-        for name in axes {
-            let axis = self.position(name)?;
-            if seen.contains(&axis) {
-                return Err(Error::invalid(format!("the axis {name} is named twice")));
-            }
-            seen.push(axis);
-            let extent = self.0[axis].1;
-            (rank, size) = (rank * extent + corner[axis], size * extent);
-            corner[axis] = 0;
-        }
-        let subject = format!("making the axis {} of the mesh {self}", axes.join(" x "));
-        let color = self.rank_at(&corner).map(|first| first as u32);
-        let comm = world.split(color, rank as i32, config);
-        let comm = comm.map_err(|error| error.during(&subject))?;
-        comm.filter(|comm| (comm.rank(), comm.size()) == (rank, size))
-            .ok_or_else(|| Error::invalid("another rank was given another shape").during(subject))
-    }
-
     pub(super) fn position(&self, name: &str) -> Result<usize> {
         let find = |name: &str| self.0.iter().position(|axis| axis.0 == name);
         find(name)
@@ -168,7 +132,7 @@ impl MeshShape {
         self.0.iter().map(|axis| axis.1)
     }
 
-    fn expect_size(&self, ranks: usize) -> Result<()> {
+    pub(super) fn expect_size(&self, ranks: usize) -> Result<()> {
         match self.size() {
             size if size == ranks => Ok(()),
             size => Err(Error::invalid(format!(

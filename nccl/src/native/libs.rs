@@ -2,14 +2,15 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::PathBuf;
 use std::{mem, ptr};
 
-use cuda_sys::{cudaError_t, cudaErrorMemoryAllocation};
+use cuda_sys::{
+    cudaError_t, cudaErrorMemoryAllocation, cudaErrorNotReady, cudaEvent_t, cudaSuccess,
+};
 use nccl_sys::{ncclComm_t, ncclInProgress, ncclResult_t};
 
 use super::advice::advised;
 use super::process::Epoch;
 use super::releases::first_release_with;
 use super::{cuda, nccl};
-use crate::settings::{self, Encryption};
 use crate::{Error, ErrorKind, Result, Version};
 
 /// One NCCL and one cudart, of versions that this crate supports.
@@ -17,8 +18,6 @@ pub(crate) struct Libs {
     pub nccl: nccl_sys::Api,
     pub cuda: cuda_sys::Api,
     pub device_properties: Option<DeviceProperties>,
-    pub kernels: crate::kernel::Table,
-    pub encryption: Encryption,
     pub version: Version,
     pub cuda_version: c_int,
     pub epoch: Epoch,
@@ -76,8 +75,6 @@ impl Libs {
             nccl,
             cuda,
             device_properties,
-            encryption: Encryption::default(),
-            kernels: Default::default(),
             version,
             cuda_version: 0,
             epoch: Epoch::now(),
@@ -85,7 +82,6 @@ impl Libs {
         };
         let unavailable = |message| Err(Error::new(ErrorKind::Unavailable, message));
 
-        settings::note_start();
         let (mut code, mut cuda_version) = (0, 0);
         // SAFETY: the out-pointer is valid.
         unsafe { nccl!(libs, ncclGetVersion(&mut code)) }
@@ -121,7 +117,6 @@ impl Libs {
                 libs.cuda_release()
             ));
         }
-        settings::check_inherited(libs.version)?;
         Ok(libs)
     }
 
@@ -129,6 +124,20 @@ impl Libs {
     pub fn cuda_release(&self) -> String {
         let (major, minor) = cuda_release(self.cuda_version);
         format!("{major}.{minor}")
+    }
+
+    /// Whether its stream has got to `event`. It works whichever device is current.
+    ///
+    /// # Safety
+    ///
+    /// `event` must be live.
+    pub unsafe fn is_reached(&self, event: cudaEvent_t) -> Result<bool> {
+        // SAFETY: the caller vouches for the event.
+        match unsafe { self.cuda.cudaEventQuery.map(|query| query(event)) } {
+            Some(code) if code == cudaSuccess => Ok(true),
+            Some(code) if code == cudaErrorNotReady => Ok(false),
+            code => Err(self.cuda_error("cudaEventQuery", code)),
+        }
     }
 
     #[cold]

@@ -2,7 +2,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cuda_sys::{cudaErrorNotReady, cudaEvent_t, cudaEventDisableTiming, cudaStream_t, cudaSuccess};
+use cuda_sys::{cudaEvent_t, cudaEventDisableTiming, cudaStream_t};
 
 use super::{Context, Ptr, cuda};
 use crate::Result;
@@ -69,13 +69,12 @@ impl Marker {
         }
         let libs = &self.context.libs;
         libs.epoch.check()?;
-        // SAFETY: the event is live. A query works whichever device is current.
-        match unsafe { libs.cuda.cudaEventQuery.map(|query| query(self.raw.0)) } {
-            Some(code) if code == cudaSuccess => self.reached.store(true, Ordering::Release),
-            Some(code) if code == cudaErrorNotReady => return Ok(false),
-            code => return Err(libs.cuda_error("cudaEventQuery", code)),
+        // SAFETY: the event is live.
+        let reached = unsafe { libs.is_reached(self.raw.0) }?;
+        if reached {
+            self.reached.store(true, Ordering::Release);
         }
-        Ok(true)
+        Ok(reached)
     }
 }
 

@@ -3,8 +3,7 @@
 use std::ptr;
 use std::sync::Arc;
 
-use cuda_sys::{cudaErrorNotReady, cudaEvent_t, cudaStreamCaptureMode};
-use cuda_sys::{cudaStreamCaptureModeRelaxed, cudaSuccess};
+use cuda_sys::{cudaEvent_t, cudaStreamCaptureMode, cudaStreamCaptureModeRelaxed};
 
 use crate::native::{Context, Libs, Ptr, cuda};
 use crate::{Result, Stream};
@@ -36,13 +35,8 @@ impl Stamp {
     }
 
     pub fn is_reached(&self) -> Result<bool> {
-        let libs = &self.context.libs;
         // SAFETY: the event is live.
-        match unsafe { libs.cuda.cudaEventQuery.map(|query| query(self.raw.0)) } {
-            Some(code) if code == cudaSuccess => Ok(true),
-            Some(code) if code == cudaErrorNotReady => Ok(false),
-            code => Err(libs.cuda_error("cudaEventQuery", code)),
-        }
+        unsafe { self.context.libs.is_reached(self.raw.0) }
     }
 
     /// Both must have been reached. It is negative if `other` was the later one.

@@ -52,7 +52,7 @@ impl Runtime {
             )));
         }
         let key = CString::new(key).map_err(|_| Error::invalid("the key holds a NUL character"))?;
-        let mut state = lock(&libs.encryption.0);
+        let mut state = lock(&self.0.encryption.0);
         if state.key == Some(&key) {
             return Ok(());
         }
