@@ -132,4 +132,6 @@ impl fmt::Debug for Error {
     }
 }
 
+// There is no `From` into it. With one, a caller's closure that uses `?` would need its error type
+// spelled out.
 impl std::error::Error for Error {}

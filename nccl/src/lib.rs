@@ -49,6 +49,7 @@
 //! | `json` | yes | Flight records as JSON, and Chrome traces |
 //! | `bindgen` | no | Raw bindings generated from this machine's headers; the API is the same |
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
 #![warn(
     missing_debug_implementations,
     clippy::missing_errors_doc,
@@ -101,8 +102,8 @@ pub use profile::{Profile, Profiler, Region, Timestamp, Timings};
 pub use reduction::{PreMulSum, ReduceOp, Reduction, ReductionKind};
 pub use runtime::Runtime;
 pub use settings::{
-    Algorithm, Choice, DebugLevel, Interfaces, Parameter, ParameterValue, Protocol, Settings,
-    Subsystem,
+    Algorithm, Choice, DebugLevel, Interfaces, NcclParameter, NcclParameterValue, Protocol,
+    Settings, Subsystem,
 };
 pub use stream::{Event, EventFuture, Overlap, Stream};
 pub use version::Version;

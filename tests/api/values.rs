@@ -93,7 +93,7 @@ fn everything_can_be_shared_between_threads() {
         Kernel,
         LoadedKernel,
         Settings,
-        Parameter,
+        NcclParameter,
         Profiler,
         Profile,
         Region,

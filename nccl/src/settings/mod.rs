@@ -14,7 +14,7 @@ use choice::{expect_known, plain};
 pub(crate) use encryption::Encryption;
 pub use interfaces::Interfaces;
 pub use names::{Algorithm, DebugLevel, Protocol, Subsystem};
-pub use parameters::{Parameter, ParameterValue};
+pub use parameters::{NcclParameter, NcclParameterValue};
 use rules::Rules;
 
 use crate::{Error, OpKind, Result, Version};

@@ -15,16 +15,16 @@ static LOOKUP: Mutex<()> = Mutex::new(());
 /// One of NCCL's parameters, at the time it was read. It displays as NCCL prints the value.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[doc(alias = "ncclParamHandle_t")]
-pub struct Parameter {
+pub struct NcclParameter {
     name: String,
     text: String,
-    value: ParameterValue,
+    value: NcclParameterValue,
 }
 
-/// The value of a [`Parameter`], in the type that NCCL keeps it in.
+/// The value of a [`NcclParameter`], in the type that NCCL keeps it in.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum ParameterValue {
+pub enum NcclParameterValue {
     /// An integer of any width and sign, or a set of flags.
     Integer(i128),
     /// A switch.
@@ -35,7 +35,7 @@ pub enum ParameterValue {
     Bytes(Vec<u8>),
 }
 
-impl Parameter {
+impl NcclParameter {
     /// The name, such as `NCCL_DEBUG`.
     pub fn name(&self) -> &str {
         &self.name
@@ -55,12 +55,12 @@ impl Parameter {
         alias = "ncclParamGetU32",
         alias = "ncclParamGetU64"
     )]
-    pub fn value(&self) -> &ParameterValue {
+    pub fn value(&self) -> &NcclParameterValue {
         &self.value
     }
 }
 
-impl fmt::Display for Parameter {
+impl fmt::Display for NcclParameter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&self.text)
     }
@@ -75,7 +75,7 @@ impl Runtime {
     /// [`Unsupported`](crate::ErrorKind::Unsupported) before NCCL 2.30.4.
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if NCCL has no such parameter.
     #[doc(alias = "ncclParamBind", alias = "ncclParamGetParameter")]
-    pub fn parameter(&self, name: &str) -> Result<Parameter> {
+    pub fn parameter(&self, name: &str) -> Result<NcclParameter> {
         let libs = &self.0.libs;
         libs.epoch.check()?;
         let name = name.trim().to_uppercase();
@@ -101,7 +101,7 @@ impl Runtime {
         // SAFETY: the handle is bound, and NCCL never frees one.
         let value =
             unsafe { value_of(libs, handle, &text) }.map_err(|failure| libs.explain(failure))?;
-        Ok(Parameter { name, text, value })
+        Ok(NcclParameter { name, text, value })
     }
 
     /// Reads the parameters that NCCL documents, or all if `NCCL_PARAM_DUMP_ALL` is set, in the
@@ -111,7 +111,7 @@ impl Runtime {
     ///
     /// [`Unsupported`](crate::ErrorKind::Unsupported) before NCCL 2.30.4.
     #[doc(alias = "ncclParamGetAllParameterKeys")]
-    pub fn parameters(&self) -> Result<Vec<Parameter>> {
+    pub fn parameters(&self) -> Result<Vec<NcclParameter>> {
         let libs = &self.0.libs;
         libs.epoch.check()?;
         let (mut table, mut len) = (ptr::null_mut(), 0);
@@ -170,7 +170,7 @@ unsafe fn value_of(
     libs: &Libs,
     handle: ncclParamHandle_t,
     text: &str,
-) -> Result<ParameterValue, NcclFailure> {
+) -> Result<NcclParameterValue, NcclFailure> {
     let (mut bytes, mut len) = (vec![0u8; text.len().max(1024) + 1], 0);
     // SAFETY: the caller vouches for the handle, and the buffer has the length given.
     unsafe {
@@ -191,7 +191,7 @@ unsafe fn value_of(
             // SAFETY: as above, and the out-pointer is of the getter's type.
             let mut get = || unsafe { nccl!(libs, $call(handle, &mut value)) };
             if bytes.len() == size_of::<$type>() && get().is_ok() {
-                return Ok(ParameterValue::Integer(value.into()));
+                return Ok(NcclParameterValue::Integer(value.into()));
             }
         };
     }
@@ -208,8 +208,8 @@ unsafe fn value_of(
     let string =
         unsafe { nccl!(libs, ncclParamGetStr(handle, &mut string)).map(|()| copy(string)) };
     Ok(match (string, &bytes[..], text) {
-        (Ok(string), ..) => ParameterValue::Text(string),
-        (_, [0], "FALSE") | (_, [1], "TRUE") => ParameterValue::Bool(bytes[0] == 1),
-        _ => ParameterValue::Bytes(bytes),
+        (Ok(string), ..) => NcclParameterValue::Text(string),
+        (_, [0], "FALSE") | (_, [1], "TRUE") => NcclParameterValue::Bool(bytes[0] == 1),
+        _ => NcclParameterValue::Bytes(bytes),
     })
 }

@@ -5,7 +5,7 @@ use std::{env, thread};
 
 use nccl::ErrorKind::{InvalidArgument, Unsupported};
 use nccl::emu::{Machine, Pose};
-use nccl::{Algorithm, Choice, DebugLevel, ParameterValue, Runtime, Settings, Subsystem};
+use nccl::{Algorithm, Choice, DebugLevel, NcclParameterValue, Runtime, Settings, Subsystem};
 use nccl_workspace::{Rig, expect_error};
 
 use crate::comms::wheels::NCCL_2_32;
@@ -113,13 +113,15 @@ fn nvidias_library_reads_the_settings_as_they_are_meant() {
         );
         let subsystems = runtime.parameter("NCCL_DEBUG_SUBSYS").unwrap();
         // INIT, COLL, P2P and SHM are the lowest bits.
-        assert!(matches!(subsystems.value(), ParameterValue::Integer(bits) if bits & 15 == 0b1010));
+        assert!(
+            matches!(subsystems.value(), NcclParameterValue::Integer(bits) if bits & 15 == 0b1010)
+        );
         for name in subsystems.to_string().split(',') {
             assert_ne!(name.parse::<Subsystem>().unwrap(), Subsystem::Diagnostics);
         }
         assert_eq!(
             runtime.parameter("NCCL_IB_TIMEOUT").unwrap().value(),
-            &ParameterValue::Integer(20)
+            &NcclParameterValue::Integer(20)
         );
         assert_eq!(runtime.parameters().unwrap().len(), 16);
         runtime.encrypt_sockets(&"k".repeat(32)).unwrap();

@@ -1,7 +1,7 @@
 //! What holds for a whole process: NCCL's parameters and its key.
 
 use nccl::ErrorKind::InvalidArgument;
-use nccl::{Communicator, ParameterValue};
+use nccl::{Communicator, NcclParameterValue};
 use nccl_workspace::{Outcome, Rank, expect_error};
 
 use super::since;
@@ -22,7 +22,7 @@ pub fn parameters_read_as_the_environment_set_them(
         return Ok(());
     };
     // INIT is bit 0 and COLL bit 1.
-    assert_eq!(subsystems.value(), &ParameterValue::Integer(3));
+    assert_eq!(subsystems.value(), &NcclParameterValue::Integer(3));
     assert_eq!(
         (subsystems.name(), &*subsystems.to_string()),
         ("NCCL_DEBUG_SUBSYS", "INIT,COLL")
@@ -31,13 +31,13 @@ pub fn parameters_read_as_the_environment_set_them(
     let value = |name| runtime.parameter(name).map(|it| it.value().clone());
     assert_eq!(
         value("NCCL_DEBUG_TIMESTAMP_FORMAT")?,
-        ParameterValue::Text("%T".into())
+        NcclParameterValue::Text("%T".into())
     );
     assert!(matches!(
         value("NCCL_PARAM_DUMP_ALL")?,
-        ParameterValue::Bool(_)
+        NcclParameterValue::Bool(_)
     ));
-    assert!(matches!(value("NCCL_DEBUG")?, ParameterValue::Bytes(level) if level.len() == 4));
+    assert!(matches!(value("NCCL_DEBUG")?, NcclParameterValue::Bytes(level) if level.len() == 4));
     for unknown in ["NCCL_NOTHING", "", "NCCL_DEBUG\0"] {
         expect_error(value(unknown), InvalidArgument, &["no parameter"]);
     }
