@@ -127,6 +127,7 @@ fn a_forked_child_gets_errors_and_tears_nothing_down() {
             let outcomes = [
                 comm.all_reduce_in_place(&mut buffer, Sum).enqueue(),
                 comm.check(),
+                nccl::Profiler::new().attach(&comm),
                 comm.split(Some(0), 0, &Config::default()).map(drop),
                 event.wait(),
                 buffer.to_vec().map(drop),

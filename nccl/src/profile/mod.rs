@@ -97,6 +97,7 @@ impl Profiler {
     ///
     /// The communicator's failure, if it has one.
     pub fn attach(&self, comm: &Communicator) -> Result<()> {
+        comm.core.libs().epoch.check()?;
         self.detach(comm);
         let mut turn = comm.core.turn_even_if_suspended()?;
         turn.profilers.0.push(Arc::downgrade(&self.0));
@@ -109,7 +110,9 @@ impl Profiler {
 
     /// Stops measuring the ops of `comm`. Those already enqueued still count.
     pub fn detach(&self, comm: &Communicator) {
-        if let Ok(mut turn) = comm.core.turn_even_if_suspended() {
+        if comm.core.libs().epoch.is_current()
+            && let Ok(mut turn) = comm.core.turn_even_if_suspended()
+        {
             let this = Arc::downgrade(&self.0);
             turn.profilers.0.retain(|other| !other.ptr_eq(&this));
         }
