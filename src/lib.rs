@@ -1,8 +1,10 @@
 //! What the examples, benchmarks and cross-crate tests share.
 
+mod cache;
 mod job;
 mod rig;
 
+pub use cache::torch_bin;
 pub use job::{Job, Layout, Outcome, Rank};
 pub use rig::{PATIENCE, Rig, eventually, expect_error};
 

@@ -110,9 +110,7 @@ impl Tools {
 
     /// The command of a Gloo rank.
     pub fn gloo(&self) -> Result<Command> {
-        let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
-        let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
-        let cached = cache.map(|cache| cache.join("nccl-rs/torch/bin/python"));
+        let cached = Some(nccl_workspace::torch_bin().join("python"));
         let python = (self.python.clone().or(cached.filter(|path| path.exists())))
             .unwrap_or("python3".into());
         let has_torch = "import importlib.util as u, sys; sys.exit(not u.find_spec('torch'))";

@@ -24,13 +24,11 @@ pub fn run(script: &str) -> Printed {
             "{program} is missing: {advice}"
         );
     }
-    let cache = env::var_os("XDG_CACHE_HOME").filter(|cache| !cache.is_empty());
-    let cache = cache.map_or_else(|| env::home_dir().unwrap().join(".cache"), PathBuf::from);
     let system = ["/usr/sbin", "/usr/bin", "/sbin", "/bin"].map(PathBuf::from);
     let ours = [
         built.into(),
         built.join("examples"),
-        cache.join("nccl-rs/torch/bin"),
+        nccl_workspace::torch_bin(),
     ];
 
     // A socket's path must be short, which rules out the build folder.

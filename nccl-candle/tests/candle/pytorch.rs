@@ -1,7 +1,9 @@
 //! `train_mlp` against PyTorch, on scikit-learn's digits.
 
-use std::env;
-use std::path::{Path, PathBuf};
+#[path = "../../../src/cache.rs"]
+mod cache;
+
+use std::path::Path;
 use std::process::Command;
 
 use crate::example::{run, saved};
@@ -10,9 +12,7 @@ use crate::support::assert_close;
 /// Runs `pytorch.py` under the PyTorch that `.ci/install-launchers` installs, and returns the
 /// numbers among what it prints.
 fn python(folder: &Path, args: &str) -> Vec<f64> {
-    let cache = env::var_os("XDG_CACHE_HOME").filter(|cache| !cache.is_empty());
-    let cache = cache.map_or_else(|| env::home_dir().unwrap().join(".cache"), PathBuf::from);
-    let output = Command::new(cache.join("nccl-rs/torch/bin/python"))
+    let output = Command::new(cache::torch_bin().join("python"))
         .arg(concat!(
             env!("CARGO_MANIFEST_DIR"),
             "/tests/candle/pytorch.py"

@@ -1,5 +1,9 @@
 //! `doctor` on NVIDIA's own libraries.
 
+#[allow(dead_code, reason = "these tests need no PyTorch")]
+#[path = "../../../src/cache.rs"]
+mod cache;
+
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::{env, fs};
@@ -11,14 +15,9 @@ use crate::mock::Mock;
 use crate::support::Shell;
 
 fn wheel(path: &str) -> PathBuf {
-    let set = |name| {
-        env::var_os(name)
-            .filter(|value| !value.is_empty())
-            .map(PathBuf::from)
-    };
-    let cache = || set("XDG_CACHE_HOME").unwrap_or_else(|| env::home_dir().unwrap().join(".cache"));
-    let file = set("NCCL_RS_WHEELS")
-        .unwrap_or_else(|| cache().join("nccl-rs/wheels"))
+    let set = env::var_os("NCCL_RS_WHEELS").filter(|folder| !folder.is_empty());
+    let file = set
+        .map_or_else(|| cache::cache_folder().join("wheels"), PathBuf::from)
         .join(path);
     assert!(
         file.exists(),

@@ -1,8 +1,6 @@
 //! A step's synchronisation against that of PyTorch's DDP, both with gradients that live in the
 //! buckets. `ddp.py` says how DDP's is found.
 
-use std::env;
-use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -34,11 +32,7 @@ pub fn ours(rank: &Rank, model: &[Parameter]) -> Result<[f64; 2]> {
 }
 
 pub fn compare(name: &str, model: &[Parameter], ours: [f64; 2], repeats: usize) -> Result<Finding> {
-    let cache = env::var_os("XDG_CACHE_HOME").filter(|cache| !cache.is_empty());
-    let cache = (cache.map(PathBuf::from)).or_else(|| Some(env::home_dir()?.join(".cache")));
-    let python = cache
-        .context("there is no home folder")?
-        .join("nccl-rs/torch/bin/python");
+    let python = nccl_workspace::torch_bin().join("python");
     let folder = tempfile::tempdir()?;
     let shapes = serde_json::to_string(&Vec::from_iter(model.iter().map(Parameter::shape)))?;
     let output = Command::new(&python)

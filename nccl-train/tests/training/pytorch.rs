@@ -1,6 +1,5 @@
-use std::path::PathBuf;
+use std::fs;
 use std::process::{Command, Stdio};
-use std::{env, fs};
 
 use nccl_train::Parameter;
 use serde_json::json;
@@ -39,11 +38,9 @@ fn adamw_and_clipping_match_pytorch() {
 }
 
 fn pytorch(task: &serde_json::Value) -> Vec<Vec<f64>> {
-    let cache = env::var_os("XDG_CACHE_HOME").filter(|cache| !cache.is_empty());
-    let cache = cache.map_or_else(|| env::home_dir().unwrap().join(".cache"), PathBuf::from);
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, task.to_string()).unwrap();
-    let output = Command::new(cache.join("nccl-rs/torch/bin/python"))
+    let output = Command::new(nccl_workspace::torch_bin().join("python"))
         .args(["-c", include_str!("adamw.py")])
         .arg(file.path())
         .stderr(Stdio::inherit())

@@ -1,6 +1,9 @@
 //! Running PyTorch where only loopback exists, since its server listens on every interface.
 //! The benchmark uses this too.
 
+#[path = "../../../../src/cache.rs"]
+mod cache;
+
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -37,9 +40,7 @@ pub fn this_program() -> Command {
 /// `peer.py` beside this file, under the PyTorch that `.ci/install-launchers` installs.
 pub fn python(args: &[&str]) -> Command {
     assert!(is_inside());
-    let cache = env::var_os("XDG_CACHE_HOME").filter(|cache| !cache.is_empty());
-    let cache = cache.map_or_else(|| env::home_dir().unwrap().join(".cache"), PathBuf::from);
-    let python = cache.join("nccl-rs/torch/bin/python");
+    let python = cache::torch_bin().join("python");
     assert!(
         python.exists(),
         "{} is missing; run .ci/install-launchers",
