@@ -10,8 +10,9 @@ use crate::sync::{Bell, lock};
 /// A fault of one device, for [`Machine::inject`](crate::Machine::inject).
 ///
 /// `nth` counts from 0, from the injection on, on that device. An op is one collective, send,
-/// receive or one-sided call, as in [`Stats::nccl_ops`](crate::Stats::nccl_ops). A captured op counts at each
-/// launch of its graph instead. Every fault but `SlowLink` and `HangTeardown` strikes once.
+/// receive or one-sided call, as in [`Stats::nccl_ops`](crate::Stats::nccl_ops). A captured op
+/// counts at each launch of its graph instead. Every fault but `SlowLink` and `HangTeardown`
+/// strikes once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fault {
@@ -59,7 +60,7 @@ pub enum Fault {
 }
 
 /// A common reason for NCCL's init to fail.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum InitFailure {
     /// The device is out of memory.

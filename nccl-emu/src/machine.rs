@@ -30,7 +30,9 @@ struct Inner {
 impl Machine {
     /// A machine with this many devices, and the settings of the environment.
     ///
-    /// Fails as [`Builder::build`] does.
+    /// # Errors
+    ///
+    /// Those of [`Builder::build`].
     pub fn new(devices: usize) -> Result<Machine, Error> {
         Machine::builder(devices).build()
     }
@@ -79,13 +81,18 @@ impl Machine {
 
     /// The address of the `nccl*` or `cuda*` function of this name, valid for the life of the
     /// process. Null if the emulator lacks it, or the version that this machine poses as does.
+    ///
+    /// To call it, cast it to the signature that the C header gives.
     pub fn symbol(&self, name: &CStr) -> *const c_void {
         abi::symbol(self.pose(), name)
     }
 
-    /// Arms a fault on a device, counted from 0 within this machine.
+    /// Arms a fault on a device, counted from 0 within this machine. Faults add up: several may
+    /// be armed on one device.
     ///
-    /// Fails if there is no such device.
+    /// # Errors
+    ///
+    /// If there is no such device.
     pub fn inject(&self, device: usize, fault: Fault) -> Result<(), Error> {
         let devices = &self.0.devices;
         let target = devices.get(device).ok_or_else(|| {
@@ -106,12 +113,6 @@ impl Machine {
     /// The counters, summed over the devices.
     pub fn stats(&self) -> Stats {
         Stats::sum(self.0.devices.iter().map(|device| &device.counters))
-    }
-
-    /// How many streams, events and device or pinned allocations have ever been made. It stays
-    /// the same over code that reuses what it has.
-    pub fn objects_made(&self) -> u64 {
-        self.0.devices.iter().map(|d| d.counters.made.get()).sum()
     }
 }
 
@@ -155,6 +156,7 @@ pub struct Builder {
 impl Builder {
     /// The bytes of memory of each device, at most 1 TiB; it may pin as many again. Pages cost
     /// nothing until they are used. Default: `NCCL_EMU_MEMORY`, or 8 GiB.
+    #[doc(alias = "NCCL_EMU_MEMORY")]
     pub fn capacity(mut self, bytes: usize) -> Builder {
         self.choices.capacity = Some(bytes as u64);
         self
@@ -189,8 +191,10 @@ impl Builder {
 
     /// Makes the machine. This starts no thread and maps no memory.
     ///
-    /// Fails unless there are 1 to 1024 devices, the capacity is in range, and each variable
-    /// that is read has a valid value.
+    /// # Errors
+    ///
+    /// Unless there are 1 to 1024 devices, the capacity is in range, and each variable that is read
+    /// has a valid value.
     pub fn build(self) -> Result<Machine, Error> {
         static NEXT: AtomicI32 = AtomicI32::new(MAX_DEVICES as i32);
         let devices = self.devices;

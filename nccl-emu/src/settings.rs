@@ -18,7 +18,7 @@ pub enum Pose {
     V2_18,
     /// 2.27.7: shrink and FP8, but no revoke, all-to-all, gather or scatter.
     V2_27,
-    /// 2.32.7.
+    /// The newest that the emulator knows, now 2.32.7. A later release may move it on.
     #[default]
     Latest,
 }

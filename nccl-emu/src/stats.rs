@@ -29,6 +29,9 @@ pub struct Stats {
     pub pinned_allocations: u64,
     /// The bytes of `allocations`.
     pub bytes_allocated: u64,
+    /// Streams, events and device or pinned allocations that have ever been made. It stays the
+    /// same over code that reuses what it has.
+    pub objects_made: u64,
 }
 
 #[derive(Default)]
@@ -84,6 +87,7 @@ impl Stats {
             allocations: sum(|c| &c.allocations),
             pinned_allocations: sum(|c| &c.pinned_allocations),
             bytes_allocated: sum(|c| &c.bytes_allocated),
+            objects_made: sum(|c| &c.made),
         }
     }
 }

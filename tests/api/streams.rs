@@ -42,9 +42,9 @@ fn a_reused_event_keeps_nothing_of_its_last_use() {
     rig.comms[0].abort();
     expect_error(stream.synchronize(), Aborted, &[]);
     stream.recover().unwrap();
-    let made = rig.machine.objects_made();
+    let made = rig.machine.stats().objects_made;
     (0..10).try_for_each(|_| stream.synchronize()).unwrap();
-    assert_eq!(rig.machine.objects_made(), made);
+    assert_eq!(rig.machine.stats().objects_made, made);
 }
 
 /// Sums an element of each device's default pool. `share` runs before and after the ranks are made.

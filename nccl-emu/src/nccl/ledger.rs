@@ -142,3 +142,74 @@ impl Guard<'_> {
         self.0.load(SeqCst).is_multiple_of(GENERATION)
     }
 }
+
+/// No call of the C ABI can hold a put halfway, so these hold its guard themselves.
+#[cfg(test)]
+mod tests {
+    use std::ffi::c_void;
+    use std::ptr::null_mut;
+
+    use nccl_sys::{ncclComm_t, ncclSuccess, ncclWindow_t};
+
+    use super::*;
+    use crate::nccl::window::Window;
+    use crate::{Machine, Pose, abi};
+
+    const BYTES: usize = 4096;
+
+    fn allocate() -> *mut c_void {
+        let mut ptr = null_mut();
+        // SAFETY: the out-pointer is valid.
+        assert_eq!(unsafe { abi::ncclMemAlloc(&mut ptr, BYTES) }, ncclSuccess);
+        ptr
+    }
+
+    fn rank_with_window(machine: &Machine) -> (ncclComm_t, *mut c_void, ncclWindow_t) {
+        let (device, mut comm, mut window) = (machine.ordinals().start, null_mut(), null_mut());
+        // SAFETY: the pointers are valid for one element each.
+        unsafe {
+            assert_eq!(abi::cudaSetDevice(device), cuda_sys::cudaSuccess);
+            assert_eq!(abi::ncclCommInitAll(&mut comm, 1, &device), ncclSuccess);
+            let ptr = allocate();
+            let registered = abi::ncclCommWindowRegister(comm, ptr, BYTES, &mut window, 0);
+            assert_eq!(registered, ncclSuccess);
+            (comm, ptr, window)
+        }
+    }
+
+    fn abort_and_free(comm: ncclComm_t, ptr: *mut c_void) {
+        // SAFETY: the emulator checks both handles.
+        let results = unsafe { [abi::ncclCommAbort(comm), abi::ncclMemFree(ptr)] };
+        assert_eq!(results, [ncclSuccess; 2]);
+    }
+
+    #[test]
+    fn a_window_torn_down_under_a_put_keeps_its_memory_until_the_put_is_over() {
+        let machine = Machine::builder(1).pose(Pose::Latest).windows(true);
+        let machine = machine.build().unwrap();
+        let (handle, ptr, window) = rank_with_window(&machine);
+        let memory = Arc::downgrade(&Allocation::find(ptr.addr()).unwrap());
+        let (ledger, part) = {
+            let comm = Comm::get(handle).ok().unwrap();
+            let part = Window::get(&comm, window).ok().unwrap().parts[0];
+            (comm.ledger.get().unwrap().clone(), part)
+        };
+        let close_another_window = || {
+            let (comm, ptr, _) = rank_with_window(&machine);
+            abort_and_free(comm, ptr);
+            ptr
+        };
+
+        let guard = ledger.guard(0, part.guard);
+        assert!(guard.hold(part.generation, || {
+            abort_and_free(handle, ptr);
+            assert!(!guard.hold(part.generation, || ()), "a later put got in");
+            for _ in 0..2 {
+                assert_ne!(close_another_window(), ptr, "the memory was reused");
+            }
+            assert_eq!(memory.strong_count(), 1);
+        }));
+        close_another_window();
+        assert_eq!(memory.strong_count(), 0);
+    }
+}

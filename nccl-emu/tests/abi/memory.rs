@@ -37,7 +37,9 @@ fn the_capacity_bounds_device_and_pinned_memory_separately() {
     ok!(cuda!(cudaFreeHost(pinned)));
     ok!(cuda!(cudaFree(device)));
     assert_eq!(cuda!(cudaFree(device)), cudaErrorInvalidValue);
-    assert_eq!(machine.stats(), Default::default());
+    let mut nothing_left = nccl_emu::Stats::default();
+    nothing_left.objects_made = 2;
+    assert_eq!(machine.stats(), nothing_left);
 }
 
 #[test]

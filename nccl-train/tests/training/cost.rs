@@ -121,7 +121,7 @@ fn after_the_first_step_nothing_is_allocated_on_the_heap_or_the_device() {
             let mut training = Loop::new(rank, config, streams[number % 2])?;
             training.step_and_ask()?;
             meeting.wait();
-            let before = rig.machine.objects_made();
+            let before = rig.machine.stats().objects_made;
             meeting.wait();
             let traces = heap_allocations(|| {
                 training.step_and_ask()?;
@@ -129,7 +129,7 @@ fn after_the_first_step_nothing_is_allocated_on_the_heap_or_the_device() {
                 training.step_and_ask()
             })?;
             meeting.wait();
-            let objects = rig.machine.objects_made() - before;
+            let objects = rig.machine.stats().objects_made - before;
             // Dropping a stream may record an event.
             meeting.wait();
             Ok((traces, objects))
@@ -157,11 +157,11 @@ fn the_host_runs_steps_ahead_of_a_busy_device_with_no_new_device_objects() {
             let behind = rank.stream.record()?;
             training.step()?;
             meeting.wait();
-            let before = rig.machine.objects_made();
+            let before = rig.machine.stats().objects_made;
             meeting.wait();
             (0..20).try_for_each(|_| training.step())?;
             meeting.wait();
-            assert_eq!(rig.machine.objects_made(), before, "{config:?}");
+            assert_eq!(rig.machine.stats().objects_made, before, "{config:?}");
             assert!(!behind.is_done()?);
             meeting.wait();
             drop(hold);
