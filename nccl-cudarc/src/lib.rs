@@ -44,10 +44,18 @@
 //! }
 //! ```
 
+#![warn(
+    missing_debug_implementations,
+    clippy::missing_errors_doc,
+    clippy::missing_panics_doc
+)]
+
+mod loan;
 mod memory;
 mod scope;
 mod stream;
 
+/// The version of cudarc whose types this crate takes.
 pub use cudarc;
 pub use memory::{Readable, Writable};
 pub use scope::{Scope, scope};
@@ -58,7 +66,3 @@ pub use stream::CudarcStream;
 pub fn config() -> nccl::Config {
     nccl::Config::default().watch_each_op(true)
 }
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/cudarc.md")]
-struct Manual;

@@ -3,10 +3,10 @@
 
 use cudarc::driver::{CudaSlice, CudaView, CudaViewMut};
 
-/// cudarc memory to read: `&CudaSlice`, `CudaView`, `&CudaView` or `&CudaViewMut`.
+/// cudarc memory to read: `&CudaSlice`, `CudaView`, `&CudaView` or `&CudaViewMut`. It is sealed.
 pub trait Readable<'a, T>: sealed::Readable<'a, T> {}
 
-/// cudarc memory to write: `&mut CudaSlice`, `CudaViewMut` or `&mut CudaViewMut`.
+/// cudarc memory to write: `&mut CudaSlice`, `CudaViewMut` or `&mut CudaViewMut`. It is sealed.
 pub trait Writable<'a, T>: sealed::Writable<'a, T> {}
 
 impl<'a, T, M: sealed::Readable<'a, T>> Readable<'a, T> for M {}

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaStream, DeviceSlice as _, DriverError, SyncOnDrop};
 use nccl::{DeviceSlice, DeviceSliceMut, Element, Error, ErrorKind, Result};
 
+use crate::loan::{Loan, quietly};
 use crate::{CudarcStream, Readable, Writable};
 
 /// Runs `f`, which may view cudarc's memory and enqueue work on it. When `f` returns or panics,
@@ -25,19 +26,14 @@ pub struct Scope<'env> {
     loans: RefCell<Vec<Loan<'env>>>,
 }
 
-/// Memory of `owner` is in use on `borrower`.
-struct Loan<'env> {
-    owner: Arc<CudaStream>,
-    borrower: &'env CudaStream,
-}
-
 impl<'env> Scope<'env> {
     /// `memory` as a view on `stream`, behind every write that cudarc has enqueued.
     ///
     /// If the memory was allocated on another stream, `stream` is put behind all work enqueued
     /// there so far, and that stream behind `stream` when the scope ends. cudarc's events alone
     /// would not do: it keeps only the last read, and none until a second stream is made. Work that
-    /// should overlap the collective goes inside the scope.
+    /// should overlap the collective goes inside the scope. A failed collective passes the same
+    /// two ways, so both streams then need [`recover`](nccl::Stream::recover).
     ///
     /// # Errors
     ///
@@ -50,7 +46,7 @@ impl<'env> Scope<'env> {
     ) -> Result<DeviceSlice<'_, T>> {
         let memory = memory.into_view();
         let len = memory.len();
-        self.borrow(memory.stream(), &stream.cudarc)?;
+        self.borrow(memory.stream(), stream)?;
         let address = self.keep(memory.view_ptr(&stream.cudarc), stream)?;
         // SAFETY: the memory is of the stream's device, which is now behind all earlier writes. It
         // stays borrowed until the scope ends, which orders later writes and the free.
@@ -58,6 +54,10 @@ impl<'env> Scope<'env> {
     }
 
     /// Like [`view`](Self::view), but for writing, and behind cudarc's reads too.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`view`](Self::view).
     pub fn view_mut<T: Element>(
         &self,
         stream: &'env CudarcStream,
@@ -65,32 +65,21 @@ impl<'env> Scope<'env> {
     ) -> Result<DeviceSliceMut<'_, T>> {
         let memory = memory.into_view_mut();
         let len = memory.len();
-        self.borrow(memory.stream(), &stream.cudarc)?;
+        self.borrow(memory.stream(), stream)?;
         let address = self.keep(memory.view_ptr_mut(&stream.cudarc), stream)?;
         // SAFETY: as in `view`, and the borrow is exclusive.
         Ok(unsafe { DeviceSliceMut::from_raw_parts(stream.stream(), address, len) })
     }
 
-    fn borrow(&self, owner: &Arc<CudaStream>, borrower: &'env CudaStream) -> Result<()> {
-        if **owner == *borrower {
+    fn borrow(&self, owner: &Arc<CudaStream>, borrower: &'env CudarcStream) -> Result<()> {
+        if *owner == borrower.cudarc {
             return Ok(());
         }
-        let (theirs, ours) = (owner.context(), borrower.context());
-        if theirs != ours {
-            let message = match (theirs.ordinal(), ours.ordinal()) {
-                (a, b) if a == b => "the memory is not of the stream's context".to_owned(),
-                (a, b) => format!("the memory is on device {a}, but the stream is on device {b}"),
-            };
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
-        }
-        borrower.join(owner).map_err(from_cudarc)?;
         let mut loans = self.loans.borrow_mut();
-        let known = |loan: &Loan<'_>| loan.owner == *owner && loan.borrower == borrower;
-        if !loans.iter().any(known) {
-            let owner = owner.clone();
-            loans.push(Loan { owner, borrower });
+        match loans.iter().find(|loan| loan.is_between(owner, borrower)) {
+            Some(loan) => loan.catch_up(),
+            None => Loan::new(owner, borrower).map(|loan| loans.push(loan)),
         }
-        Ok(())
     }
 
     fn keep<T>(
@@ -117,21 +106,6 @@ impl Drop for Scope<'_> {
             }
         }
     }
-}
-
-impl Drop for Loan<'_> {
-    fn drop(&mut self) {
-        quietly(&self.owner, || self.owner.join(self.borrower));
-    }
-}
-
-/// Makes `call`, and leaves its error for cudarc to report, as cudarc's own destructors do.
-fn quietly(stream: &CudaStream, call: impl FnOnce() -> Result<(), DriverError>) {
-    let context = stream.context();
-    // cudarc would return an error that it has put aside in place of making the call.
-    let earlier = context.check_err();
-    context.record_err(call());
-    context.record_err(earlier);
 }
 
 fn from_cudarc(error: DriverError) -> Error {

@@ -35,6 +35,11 @@ impl CudarcStream {
     /// # Safety
     ///
     /// `runtime` must run on the driver that cudarc uses.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) if the stream is not of a primary context,
+    /// and those of [`Runtime::device`] and [`Device::share_pool_with_peers`].
     pub unsafe fn with_runtime(stream: &Arc<CudaStream>, runtime: &Runtime) -> Result<Self> {
         if !stream.context().is_primary() {
             let message = "the stream is not of a primary context; use CudaContext::new";
@@ -42,10 +47,18 @@ impl CudarcStream {
         }
         let device = runtime.device(stream.context().ordinal())?;
         device.share_pool_with_peers()?;
-        // SAFETY: the stream is of this device's primary context, and the clone keeps it alive.
+        // SAFETY: that is the stream's device, and its context is the primary one.
+        unsafe { Self::on(&device, stream) }
+    }
+
+    /// # Safety
+    ///
+    /// `stream` must be of the primary context of `device`.
+    pub(crate) unsafe fn on(device: &Device, stream: &Arc<CudaStream>) -> Result<Self> {
+        // SAFETY: the caller vouches for the context, and the clone keeps the stream alive.
         // Captures are cudarc's own affair, as `new` says.
         let wrapped =
-            unsafe { Stream::from_raw(&device, stream.cu_stream().cast(), stream.clone()) }?;
+            unsafe { Stream::from_raw(device, stream.cu_stream().cast(), stream.clone()) }?;
         Ok(Self {
             cudarc: stream.clone(),
             stream: wrapped,

@@ -151,6 +151,21 @@ mod any_runtime {
     }
 
     #[test]
+    fn empty_memory_is_an_empty_view() -> Result<()> {
+        let bench = Bench::new();
+        let (streams, comms) = bench.ranks(1, &config());
+        let stream = &streams[0];
+        let mut null = bench.contexts[0].default_stream().null::<f32>().unwrap();
+        let slice = stream.cudarc().clone_htod(&[1f32; 4]).unwrap();
+        scope(|s| {
+            let src = s.view(stream, slice.slice(4..))?;
+            assert!(src.to_vec()?.is_empty());
+            let dst = s.view_mut(stream, &mut null)?;
+            comms[0].all_reduce(src, dst, Sum).wait()
+        })
+    }
+
+    #[test]
     fn bad_lengths_are_refused_and_the_communicator_goes_on() -> Result<()> {
         let bench = Bench::new();
         let (streams, comms) = bench.ranks(1, &config());
@@ -189,6 +204,30 @@ mod two_devices {
             error.to_string(),
             "the memory is on device 1, but the stream is on device 0"
         );
+    }
+
+    #[test]
+    fn a_failure_follows_the_memory_to_its_own_stream_and_to_the_next_user() -> Result<()> {
+        let bench = Bench::new();
+        let (streams, comms) = bench.ranks(2, &config());
+        let barriers = comms.iter().zip(&streams);
+        group(barriers.map(|(c, s)| c.barrier(s.stream())))?;
+        streams[0].stream().synchronize()?;
+        // Nothing wraps the owner meanwhile.
+        let owner = bench.contexts[0].new_stream().unwrap();
+        let mut slice = owner.alloc_zeros::<u8>(1).unwrap();
+        scope(|s| {
+            let buffer = s.view_mut(&streams[0], &mut slice)?;
+            comms[0].all_reduce_in_place(buffer, Sum).enqueue()
+        })?;
+        comms[0].abort();
+        let [owner, third] = [&owner, &bench.contexts[0].new_stream().unwrap()].map(wrap);
+        for stream in [&third, &owner] {
+            let error = scope(|s| s.view(stream, &slice)?.to_vec()).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Aborted, "{error}");
+        }
+        owner.stream().recover()?;
+        owner.stream().synchronize()
     }
 
     #[test]
