@@ -50,7 +50,7 @@ impl DistributedAdamWConfig {
         Self {
             names: names.clone(),
             sync,
-            settings: *settings,
+            settings: settings.clone(),
         }
     }
 }

@@ -7,7 +7,7 @@ const MAX_STREAMS: usize = 16;
 /// The settings of a [`GradientSync`](crate::GradientSync), which checks them when it is made.
 ///
 /// All ranks need the same bucket size, reduction, compression and sharding.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct SyncConfig {
     pub(crate) bucket_bytes: usize,
@@ -113,13 +113,12 @@ impl SyncConfig {
     }
 
     /// What decides the collectives of a step, by name.
-    pub(crate) fn shared(&self) -> Vec<(String, String)> {
-        let settings = [
+    pub(crate) fn shared(&self) -> [(&'static str, String); 4] {
+        [
             ("bucket size", self.bucket_bytes.to_string()),
             ("reduction", format!("{:?}", self.reduction)),
             ("compression", self.compression.to_string()),
             ("sharding", self.sharded.to_string()),
-        ];
-        settings.map(|(name, value)| (name.into(), value)).into()
+        ]
     }
 }

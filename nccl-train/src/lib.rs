@@ -36,6 +36,12 @@
 //!
 //! [`GradientSync`] has the steps, [`SyncConfig`] their settings, and [`tune`] finds good ones.
 
+#![warn(
+    missing_debug_implementations,
+    clippy::missing_errors_doc,
+    clippy::missing_panics_doc
+)]
+
 #[forbid(unsafe_code)]
 mod adamw;
 mod compression;
@@ -49,14 +55,17 @@ mod state;
 #[forbid(unsafe_code)]
 mod sync;
 mod tune;
+mod weight;
 
 pub use adamw::{AdamW, AdamWConfig};
-pub use compression::*;
+pub use compression::{Compression, Density};
 pub use config::SyncConfig;
 pub use metrics::Metrics;
-pub use parameter::{Parameter, Weight};
-pub use sync::{GradientSync, Step};
+pub use parameter::Parameter;
+pub use state::Loaded;
+pub use sync::GradientSync;
 pub use tune::{Tuning, tune};
+pub use weight::Weight;
 
 #[cold]
 fn invalid(message: impl std::fmt::Display) -> nccl::Error {

@@ -7,7 +7,7 @@ const EXPOSED: &str = "exposed";
 
 /// What one rank's steps have cost since the start, or since
 /// [`reset_metrics`](crate::GradientSync::reset_metrics). Sizes include the buckets' padding.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Metrics {
     steps: u64,
     collectives: u64,

@@ -1,12 +1,18 @@
-//! What is known of a parameter, and how its values are handed over.
+//! What is known of a parameter.
 
-use nccl::{AnyElement, DataType, DeviceBuffer, DeviceSliceMut, DynSlice, DynSliceMut};
-use nccl::{Result, Stream};
+use std::collections::HashSet;
+
+use nccl::{DataType, DynSlice, Result, Stream};
 
 use crate::invalid;
 
+const MAX_PARAMETERS: usize = 1 << 20;
+const MAX_NAME_BYTES: usize = 1024;
+/// Far beyond any device, and small enough that no sum of sizes overflows.
+const MAX_BYTES: u64 = 1 << 48;
+
 /// The name, shape and element type of a trainable tensor.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Parameter {
     name: String,
     shape: Vec<usize>,
@@ -77,32 +83,33 @@ impl Parameter {
     }
 }
 
-/// The device memory of one parameter's values. Buffers and exclusive views have it, and a
-/// framework may give it to its own tensor type.
-pub trait Weight {
-    /// The values, for reading.
-    fn values(&self) -> DynSlice<'_>;
-
-    /// The same memory on the same stream, for writing. Anything else is refused.
-    fn values_mut(&mut self) -> DynSliceMut<'_>;
-}
-
-impl<T: AnyElement> Weight for DeviceBuffer<T> {
-    fn values(&self) -> DynSlice<'_> {
-        self.view().into_dyn()
+/// Refuses a list that cannot be trained.
+pub(crate) fn check(parameters: &[Parameter]) -> Result<()> {
+    if !(1..=MAX_PARAMETERS).contains(&parameters.len()) {
+        return Err(invalid(format!(
+            "there must be from 1 to {MAX_PARAMETERS} parameters, not {}",
+            parameters.len()
+        )));
     }
-
-    fn values_mut(&mut self) -> DynSliceMut<'_> {
-        self.view_mut().into_dyn()
+    let (mut names, mut bytes) = (HashSet::new(), 0u64);
+    for (index, parameter) in parameters.iter().enumerate() {
+        let (name, data_type) = (parameter.name(), parameter.data_type());
+        bytes = bytes.saturating_add(parameter.bytes() as u64);
+        let flaw = if name.len() > MAX_NAME_BYTES {
+            format!("the name of parameter {index} is longer than {MAX_NAME_BYTES} bytes")
+        } else if !names.insert(name) {
+            format!("two parameters are named {name:?}")
+        } else if !matches!(
+            data_type,
+            DataType::F16 | DataType::BF16 | DataType::F32 | DataType::F64
+        ) {
+            format!("{name:?} is of {data_type}, but a parameter must be f16, bf16, f32 or f64")
+        } else if bytes > MAX_BYTES {
+            format!("with {name:?} the parameters take more than 256 TiB")
+        } else {
+            continue;
+        };
+        return Err(invalid(flaw));
     }
-}
-
-impl<T: AnyElement> Weight for DeviceSliceMut<'_, T> {
-    fn values(&self) -> DynSlice<'_> {
-        self.view().into_dyn()
-    }
-
-    fn values_mut(&mut self) -> DynSliceMut<'_> {
-        self.view_mut().into_dyn()
-    }
+    Ok(())
 }

@@ -1,6 +1,17 @@
 //! Small values that ranks exchange outside a step. Every call is collective and waits.
 
+use std::fmt::Display;
+
 use nccl::{Communicator, DeviceBuffer, Error, ErrorKind, ReduceOp, Result, Stream};
+
+use crate::invalid;
+use crate::kernels::Kernels;
+
+/// Changes with what ranks tell each other, or with the collectives that follow from it.
+const PROTOCOL: &str = "1";
+
+/// Names, each with what must be equal on every rank.
+pub(crate) type Facts = Vec<(String, String)>;
 
 /// The kinds of error that another rank repeats as they are. The rest become `Remote` there.
 const LOCAL_KINDS: [ErrorKind; 4] = [
@@ -17,6 +28,62 @@ pub(crate) struct Ranks<'a> {
 }
 
 impl Ranks<'_> {
+    /// As [`meet`](Self::meet), on a stream that has yet to be checked. It loads the kernels.
+    pub fn set_out(
+        self,
+        call: &str,
+        settings: &[(&str, String)],
+        checked: Result<()>,
+    ) -> Result<Kernels> {
+        // Loading waits for the device, so it must not come behind a collective.
+        let kernels = checked.and_then(|()| Kernels::load(self.comm.device()));
+        let Err(error) = self.expect_usable_stream() else {
+            return self.meet(call, settings, kernels);
+        };
+        // The others must hear of it all the same.
+        let stream = &Stream::new(self.comm.device())?;
+        let comm = self.comm;
+        Ranks { comm, stream }.meet(call, settings, Err(error))
+    }
+
+    fn expect_usable_stream(self) -> Result<()> {
+        if self.stream.device() != self.comm.device() {
+            return Err(invalid("the stream is not on the communicator's device"));
+        }
+        DeviceBuffer::<u8>::zeros(self.stream, 1)?;
+        self.stream.synchronize()
+    }
+
+    /// Begins `call`: as [`agree`](Self::agree), and all ranks must be in that call with the same
+    /// `settings`. Its collectives are the same for every call, so ranks in different ones still
+    /// understand each other.
+    pub fn meet<T>(self, call: &str, settings: &[(&str, String)], outcome: Result<T>) -> Result<T> {
+        let common = [("protocol of nccl-train", PROTOCOL), ("call", call)];
+        let settings = settings.iter().map(|(name, value)| (*name, value.as_str()));
+        let own = (common.into_iter().chain(settings))
+            .map(|(name, value)| (name.to_owned(), value.to_owned()))
+            .collect();
+        let first = match self.facts_of_first(&own) {
+            Ok(first) => first,
+            Err(error) => return outcome.and(Err(error)),
+        };
+        let rank = self.comm.rank();
+        let alike = match first.iter().zip(&own).find(|(first, own)| first != own) {
+            Some(((name, first), (_, own))) => Err(differ(format!("the {name}"), first, own, rank)),
+            None => Ok(()),
+        };
+        self.agree(outcome.and_then(|value| alike.map(|()| value)))
+    }
+
+    /// What rank 0 gives as its `own`.
+    pub fn facts_of_first(self, own: &Facts) -> Result<Facts> {
+        let first = self.broadcast(&serde_json::to_vec(own).map_err(invalid)?, 0)?;
+        serde_json::from_slice(&first).map_err(|_| {
+            let message = "rank 0 is in another collective, or runs another version of nccl-train";
+            Error::new(ErrorKind::Remote, message)
+        })
+    }
+
     pub fn reduce(self, value: u64, reduction: ReduceOp) -> Result<u64> {
         let mut cell = DeviceBuffer::from_slice(self.stream, &[value])?;
         self.comm
@@ -63,4 +130,10 @@ impl Ranks<'_> {
             format!("on rank {rank}: {}", String::from_utf8_lossy(text)),
         )))
     }
+}
+
+pub(crate) fn differ(subject: impl Display, first: &str, own: &str, rank: usize) -> Error {
+    invalid(format!(
+        "{subject} is {first} on rank 0, but {own} on rank {rank}"
+    ))
 }

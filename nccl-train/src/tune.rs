@@ -7,10 +7,8 @@ use nccl::{Communicator, DataType, DynBuffer, DynSliceMut, Error, ErrorKind, Red
 use nccl::{Result, Stream};
 
 use crate::compression::Reducer;
-use crate::kernels::Kernels;
 use crate::ranks::Ranks;
-use crate::sync::compare;
-use crate::{Compression, Parameter};
+use crate::{Compression, Parameter, parameter};
 
 const FIRST_PROBE: usize = 64 << 10;
 const LAST_PROBE: usize = 64 << 20;
@@ -23,7 +21,7 @@ const LATENCIES: f64 = 16.0;
 const WORTHWHILE: f64 = 1.5;
 
 /// What [`tune`] measured and advises. It is equal on every rank.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Tuning {
     bucket_bytes: usize,
     compression: Compression,
@@ -68,10 +66,11 @@ impl Tuning {
 /// # Errors
 ///
 /// On every rank: [`OutOfMemory`](ErrorKind::OutOfMemory) if a device has no room for the
-/// gradients, and [`InvalidArgument`](ErrorKind::InvalidArgument) for bad parameters.
+/// gradients, and [`InvalidArgument`](ErrorKind::InvalidArgument) for bad parameters or a stream
+/// that [`GradientSync::new`](crate::GradientSync::new) would refuse. Also any failure of `comm`.
 pub fn tune(comm: &Communicator, stream: &Stream, parameters: &[Parameter]) -> Result<Tuning> {
     let ranks = Ranks { comm, stream };
-    let kernels = ranks.agree(compare::check(parameters).and(Kernels::load(comm.device())))?;
+    let kernels = ranks.set_out("tune", &[], parameter::check(parameters))?;
     let mut model = Vec::new();
     for data_type in [DataType::F16, DataType::BF16, DataType::F64, DataType::F32] {
         let of_type = parameters.iter().filter(|p| p.data_type() == data_type);

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use nccl_train::{Parameter, SyncConfig};
 
-use crate::{Finding, Rank, expect_mean};
+use crate::{Finding, Rank, expect_mean, step_in_place};
 
 pub const REPEATS: usize = 15;
 
@@ -21,12 +21,7 @@ pub fn ours(rank: &Rank, model: &[Parameter]) -> Result<[f64; 2]> {
         backward.try_for_each(|(index, gradient)| sync.submit(index, gradient))?;
         sync.finish().map(drop)
     })?;
-    let in_place = rank.time(REPEATS, || {
-        (0..model.len())
-            .rev()
-            .try_for_each(|index| sync.ready(index))?;
-        sync.finish().map(drop)
-    })?;
+    let in_place = rank.time(REPEATS, || step_in_place(&mut sync))?;
     expect_mean(&sync.gradient(0)?.downcast()?.to_vec()?)?;
     Ok([in_place, copied])
 }

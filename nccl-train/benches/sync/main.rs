@@ -88,6 +88,15 @@ struct Finding {
     aim: f64,
 }
 
+/// A step whose gradients are what the buckets hold already.
+fn step_in_place(sync: &mut GradientSync) -> nccl::Result<()> {
+    for index in (0..sync.parameters().len()).rev() {
+        sync.gradient_storage(index)?;
+        sync.ready(index)?;
+    }
+    sync.finish().map(drop)
+}
+
 fn expect_mean(values: &[f32]) -> Result<()> {
     ensure!(
         values.iter().all(|&value| value == 1.5),

@@ -51,6 +51,7 @@ pub fn run(rank: &Rank) -> Result<Finding> {
         let time = rank.time(REPEATS, || {
             for index in (0..LAYERS).rev() {
                 layer()?;
+                sync.gradient_storage(index)?;
                 sync.ready(index)?;
             }
             sync.finish().map(drop)

@@ -4,7 +4,7 @@ use anyhow::Result;
 use nccl::{DataType, ReduceOp};
 use nccl_train::{Parameter, SyncConfig};
 
-use crate::{Finding, Rank, expect_mean};
+use crate::{Finding, Rank, expect_mean, step_in_place};
 
 const REPEATS: usize = 300;
 
@@ -36,12 +36,7 @@ pub fn run(rank: &Rank) -> Result<Finding> {
     })?;
     expect_mean(&gradients[999].to_vec()?)?;
 
-    let in_place = rank.time(REPEATS, || {
-        (0..model.len())
-            .rev()
-            .try_for_each(|index| sync.ready(index))?;
-        sync.finish().map(drop)
-    })?;
+    let in_place = rank.time(REPEATS, || step_in_place(&mut sync))?;
     Ok(Finding {
         title: "1,000 tensors of 32 to 512 f32".into(),
         times: vec![

@@ -3,7 +3,7 @@ use nccl::Result;
 use crate::invalid;
 
 /// The settings of an [`AdamW`](crate::AdamW), which checks them. The defaults are PyTorch's.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct AdamWConfig {
     pub(super) learning_rate: f64,
@@ -37,7 +37,8 @@ impl AdamWConfig {
         self
     }
 
-    /// What is added to the root of the second moment: 0 or more, 1e-8 by default.
+    /// What is added to the root of the second moment, 1e-8 by default. It must be at least
+    /// [`f32::MIN_POSITIVE`]: with none, a gradient of zero would turn its weight to NaN.
     pub fn epsilon(mut self, epsilon: f64) -> Self {
         self.epsilon = epsilon;
         self
@@ -49,24 +50,42 @@ impl AdamWConfig {
         self
     }
 
-    pub(super) fn checked(self) -> Result<Self> {
-        let amounts = [
-            ("learning rate", self.learning_rate),
-            ("epsilon", self.epsilon),
-            ("weight decay", self.weight_decay),
-        ];
-        for (name, value) in amounts {
-            if !(0.0..f64::INFINITY).contains(&value) {
-                return Err(invalid(format!(
-                    "AdamW's {name} must be finite and 0 or more, not {value}"
-                )));
-            }
+    pub(super) fn check(&self) -> Result<()> {
+        amount("learning rate", self.learning_rate)?;
+        amount("weight decay", self.weight_decay)?;
+        let (epsilon, least) = (self.epsilon, f32::MIN_POSITIVE);
+        if !(least.into()..f64::INFINITY).contains(&epsilon) {
+            return Err(invalid(format!(
+                "AdamW's epsilon must be finite and at least {least:e}, not {epsilon:e}"
+            )));
         }
         match self.betas.iter().find(|beta| !(0.0..1.0).contains(*beta)) {
             Some(beta) => Err(invalid(format!(
                 "AdamW's betas must be from 0 to below 1, not {beta}"
             ))),
-            None => Ok(self),
+            None => Ok(()),
         }
     }
+
+    /// What must be the same on every rank, by name.
+    pub(super) fn shared(&self) -> [(&'static str, String); 5] {
+        let settings = [
+            ("learning rate", self.learning_rate),
+            ("first beta", self.betas[0]),
+            ("second beta", self.betas[1]),
+            ("epsilon", self.epsilon),
+            ("weight decay", self.weight_decay),
+        ];
+        settings.map(|(name, value)| (name, format!("{value:?}")))
+    }
+}
+
+/// `value`, unless it is negative or not finite.
+pub(super) fn amount(name: &str, value: f64) -> Result<f64> {
+    if (0.0..f64::INFINITY).contains(&value) {
+        return Ok(value);
+    }
+    Err(invalid(format!(
+        "AdamW's {name} must be finite and 0 or more, not {value}"
+    )))
 }

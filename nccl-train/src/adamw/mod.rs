@@ -7,6 +7,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use config::AdamWConfig;
+use config::amount;
 use nccl::{DataType, DynBuffer, Result, Stream};
 
 use crate::kernels::{AdamWSettings, AdamWSteps, AdamWTensor};
@@ -17,7 +18,11 @@ use crate::{GradientSync, Weight, invalid};
 ///
 /// If its [`GradientSync`] is [sharded](crate::SyncConfig::sharded), each rank keeps the moments of
 /// only its share, updates that share, and gathers the rest. Moments are `f32`, or `f64` for a
-/// parameter of `f64`. All ranks must use the same settings and start from the same weights.
+/// parameter of `f64`.
+///
+/// All ranks must start from the same weights, and later change the settings alike. Nothing checks
+/// either, and ranks that differ drift apart. Every call that takes the `GradientSync` can also give
+/// its final error.
 pub struct AdamW {
     layout: Arc<Layout>,
     config: AdamWConfig,
@@ -33,14 +38,23 @@ struct State {
 }
 
 impl AdamW {
-    /// An optimiser for the parameters of `sync`, and for no other. It sends nothing.
+    /// An optimiser for the parameters of `sync`, and for no other. All ranks must call it, between
+    /// steps, and it waits for them.
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) for a setting out of range, or
-    /// [`OutOfMemory`](nccl::ErrorKind::OutOfMemory).
+    /// On every rank: [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) for a setting that is out
+    /// of range or differs between ranks, and [`OutOfMemory`](nccl::ErrorKind::OutOfMemory) if any
+    /// rank has no room.
     pub fn new(sync: &GradientSync, config: &AdamWConfig) -> Result<Self> {
-        let (config, layout) = (config.checked()?, sync.layout.clone());
+        const CALL: &str = "AdamW::new";
+        sync.expect_between_steps(CALL)?;
+        let made = config.check().and_then(|()| Self::allocate(sync, config));
+        sync.ranks().meet(CALL, &config.shared(), made)
+    }
+
+    fn allocate(sync: &GradientSync, config: &AdamWConfig) -> Result<Self> {
+        let (config, layout) = (config.clone(), sync.layout.clone());
         let state = |index: usize| {
             let data_type = match layout.parameters[index].data_type() {
                 DataType::F64 => DataType::F64,
@@ -66,16 +80,25 @@ impl AdamW {
         self.config.learning_rate
     }
 
-    /// Sets the learning rate. One that is negative or not finite is refused.
+    /// Sets the learning rate. It sends nothing, and all ranks must set the same.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) if it is negative or not finite.
     pub fn set_learning_rate(&mut self, rate: f64) -> Result<()> {
-        self.config = self.config.learning_rate(rate).checked()?;
+        self.config.learning_rate = amount("learning rate", rate)?;
         Ok(())
     }
 
-    /// Gives parameter `index` its own weight decay, such as none for a bias. One that is negative
-    /// or not finite is refused.
+    /// Gives parameter `index` its own weight decay, such as none for a bias. It sends nothing, and
+    /// all ranks must set the same.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) for a wrong index, or a decay that is
+    /// negative or not finite.
     pub fn set_weight_decay(&mut self, index: usize, decay: f64) -> Result<()> {
-        let decay = self.config.weight_decay(decay).checked()?.weight_decay;
+        let decay = amount("weight decay", decay)?;
         self.layout.parameter(index)?;
         self.states[index].weight_decay = decay;
         Ok(())
@@ -88,7 +111,8 @@ impl AdamW {
     /// of steps. If any gradient is NaN or infinite, all do, on every rank.
     ///
     /// If the step then fails, the weights and moments are garbage, which their streams refuse to
-    /// download. To keep them through a failure, [`wait`](crate::Step::wait) for the step first.
+    /// download. To keep them through a failure, wait for the event of
+    /// [`finish`](GradientSync::finish) first.
     ///
     /// # Errors
     ///

@@ -1,14 +1,13 @@
 //! Saving and loading. The file holds whole tensors by name, so it fits any world size.
 
-use std::collections::HashSet;
 use std::path::Path;
 
 use nccl::{DataType, DynBuffer, Result};
 use safetensors::Dtype;
 
-use super::{AdamW, AdamWConfig};
+use super::{AdamW, AdamWConfig, amount};
 use crate::state::{Courier, StateFile};
-use crate::{GradientSync, invalid};
+use crate::{GradientSync, Loaded, invalid};
 
 const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 /// The learning rate, the two betas and epsilon.
@@ -24,11 +23,11 @@ impl AdamW {
     /// # Errors
     ///
     /// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument), on every rank, if the file cannot be
-    /// written; training can go on. The state after a failed step is never written.
+    /// written or a rank is in another call; training can go on. The state after a failed step is
+    /// never written.
     pub fn save(&self, sync: &mut GradientSync, path: impl AsRef<Path>) -> Result<()> {
         self.expect_own(sync)?;
-        sync.expect_between_steps("save")?;
-        let (mut courier, mut file) = (Courier::new(sync)?, StateFile::default());
+        let (mut courier, mut file) = (Courier::new(sync, "save")?, StateFile::default());
         sync.irrevocably(|sync| {
             self.collect(&mut courier, &mut file, sync.config.sharded)?;
             sync.collect_residuals(&mut courier, &mut file)
@@ -40,19 +39,18 @@ impl AdamW {
     /// size, bucket size and sharding. All ranks must call it, between steps, and it waits. Only
     /// rank 0 uses `path`.
     ///
-    /// It returns whether the residuals were restored too, which needs the same world size,
-    /// reduction and compression. Otherwise they start again from zero.
+    /// The residuals are restored too if the world size, reduction and compression are the same.
+    /// Otherwise they start again from zero, as [`Loaded::dropped_residuals`] tells.
     ///
     /// # Errors
     ///
     /// On every rank, and with nothing changed:
     /// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) if the file is missing, damaged,
-    /// foreign or of other parameters, and [`Unsupported`](nccl::ErrorKind::Unsupported) for
-    /// another version of the format.
-    pub fn load(&mut self, sync: &mut GradientSync, path: impl AsRef<Path>) -> Result<bool> {
+    /// foreign or of other parameters, and [`Unsupported`](nccl::ErrorKind::Unsupported) for a
+    /// later version of the format.
+    pub fn load(&mut self, sync: &mut GradientSync, path: impl AsRef<Path>) -> Result<Loaded> {
         self.expect_own(sync)?;
-        sync.expect_between_steps("load")?;
-        let mut courier = Courier::new(sync)?;
+        let mut courier = Courier::new(sync, "load")?;
         let (file, (scalars, fit)) = courier.read(path.as_ref(), |file| {
             Ok((self.check(file)?, sync.residuals_fit(file)?))
         })?;
@@ -98,7 +96,7 @@ impl AdamW {
             return Err(invalid("it holds no state of AdamW"));
         }
         let mut scalars = file.expect(SETTINGS, Dtype::F64, &[4])?.to_vec();
-        let config = config_of(scalars.as_chunks().0);
+        config_of(&self.config, scalars.as_chunks().0).check()?;
         for &index in &self.layout.order {
             let parameter = &self.layout.parameters[index];
             let name = |prefix: &str| format!("{prefix}/{}", parameter.name());
@@ -107,22 +105,16 @@ impl AdamW {
             }
             scalars.extend(file.expect(&name("step"), Dtype::U64, &[])?);
             let decay = file.expect(&name("weight_decay"), Dtype::F64, &[])?;
-            let _ = (config.weight_decay(f64::from_le_bytes(decay.as_chunks().0[0]))).checked()?;
+            amount("weight decay", f64::from_le_bytes(decay.as_chunks().0[0]))?;
             scalars.extend(decay);
         }
-        let known: HashSet<_> = self.layout.parameters.iter().map(|p| p.name()).collect();
-        let mut saved = (file.tensors.keys()).filter_map(|name| name.strip_prefix("step/"));
-        match saved.find(|name| !known.contains(name)) {
-            Some(name) => Err(invalid(format!(
-                "it has a parameter {name:?}, which this model lacks"
-            ))),
-            None => Ok(scalars),
-        }
+        file.expect_only("step/", &self.layout.parameters)?;
+        Ok(scalars)
     }
 
     fn restore_scalars(&mut self, scalars: &[u8]) -> Result<()> {
         let (settings, slots) = scalars.as_chunks().0.split_at(4);
-        self.config = config_of(settings);
+        self.config = config_of(&self.config, settings);
         let mut steps = Vec::new();
         for (&index, &[count, decay]) in self.layout.order.iter().zip(slots.as_chunks().0) {
             steps.push(u64::from_le_bytes(count));
@@ -149,9 +141,10 @@ impl AdamW {
     }
 }
 
-fn config_of(words: &[[u8; 8]]) -> AdamWConfig {
+/// The weight decay stays, as the file has one for each parameter instead.
+fn config_of(old: &AdamWConfig, words: &[[u8; 8]]) -> AdamWConfig {
     let [rate, beta1, beta2, epsilon] = [0, 1, 2, 3].map(|at| f64::from_le_bytes(words[at]));
-    AdamWConfig::default()
+    old.clone()
         .learning_rate(rate)
         .betas(beta1, beta2)
         .epsilon(epsilon)

@@ -65,7 +65,7 @@ impl Density {
     }
 
     /// How many of `len` values are sent: the share, rounded up.
-    pub fn count(self, len: usize) -> usize {
+    pub(super) fn count(self, len: usize) -> usize {
         (len as u128 * u128::from(self.0)).div_ceil(MILLION.into()) as usize
     }
 }

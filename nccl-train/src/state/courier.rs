@@ -17,12 +17,14 @@ pub(crate) struct Courier {
 }
 
 impl Courier {
-    pub fn new(sync: &GradientSync) -> Result<Self> {
+    /// Begins `call`, which all ranks must be in.
+    pub fn new(sync: &GradientSync, call: &str) -> Result<Self> {
+        sync.expect_between_steps(call)?;
         let plans = sync.layout.buckets.iter();
         let bytes = plans.map(|plan| plan.len * plan.data_type.size().max(size_of::<f32>()));
         let staging = DeviceBuffer::zeros(sync.stream(), bytes.max().unwrap_or(0));
         Ok(Self {
-            staging: sync.ranks().agree(staging)?,
+            staging: sync.ranks().meet(call, &[], staging)?,
             comm: sync.communicator().clone(),
         })
     }

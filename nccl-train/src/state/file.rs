@@ -1,7 +1,7 @@
 //! A safetensors file with a format name, a version and a checksum.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::error::Error as StdError;
 use std::fs::{self, File};
 use std::io::Read;
@@ -10,8 +10,9 @@ use std::path::Path;
 use nccl::{Error, ErrorKind, Result};
 use safetensors::tensor::Metadata;
 use safetensors::{Dtype, View};
+use serde_json::Value;
 
-use crate::invalid;
+use crate::{Parameter, invalid};
 
 const FORMAT: &str = "nccl-train";
 const VERSION: &str = "1";
@@ -53,6 +54,21 @@ impl StateFile {
         }
     }
 
+    /// Refuses a tensor whose name is `prefix` and then that of none of the `parameters`.
+    pub fn expect_only(&self, prefix: &str, parameters: &[Parameter]) -> Result<()> {
+        let known: HashSet<_> = parameters.iter().map(Parameter::name).collect();
+        match self.names_after(prefix).find(|name| !known.contains(name)) {
+            Some(name) => Err(invalid(format!(
+                "it has a parameter {name:?}, which this model lacks"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    pub fn names_after(&self, prefix: &str) -> impl Iterator<Item = &str> {
+        (self.tensors.keys()).filter_map(move |name| name.strip_prefix(prefix))
+    }
+
     /// The bytes of a tensor. They are empty on the ranks that have no file.
     pub fn bytes(&self, name: &str) -> &[u8] {
         self.tensors.get(name).map_or(&[], |tensor| &tensor.bytes)
@@ -69,12 +85,13 @@ impl StateFile {
 
     fn replace(self, path: &Path) -> Result<(), Box<dyn StdError>> {
         let folder = path.parent().filter(|folder| *folder != Path::new(""));
+        let folder = folder.unwrap_or(Path::new("."));
         let mut builder = tempfile::Builder::new();
         #[cfg(unix)]
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
         let draft = builder
             .prefix(".nccl-train")
-            .tempfile_in(folder.unwrap_or(Path::new(".")))?
+            .tempfile_in(folder)?
             .into_temp_path();
         // safetensors makes a file that only its owner may read, and does not flush it to the disk.
         let permissions = fs::metadata(&draft)?.permissions();
@@ -82,7 +99,10 @@ impl StateFile {
         safetensors::serialize_to_file(&self.tensors, Some(notes), &draft)?;
         File::options().write(true).open(&draft)?.sync_all()?;
         fs::set_permissions(&draft, permissions)?;
-        Ok(draft.persist(path)?)
+        draft.persist(path)?;
+        // Makes the new name last, where a folder can be opened and flushed.
+        let _ = File::open(folder).and_then(|folder| folder.sync_all());
+        Ok(())
     }
 
     /// Reads `path` and has `check` look at it. A foreign file is refused by its header.
@@ -106,12 +126,14 @@ impl StateFile {
             return Err(foreign());
         }
         let header = take(&mut source, header_bytes as usize)?;
-        let header: Metadata = serde_json::from_slice(&header).map_err(|_| foreign())?;
+        let header: Value = serde_json::from_slice(&header).map_err(|_| foreign())?;
+        // First, since a later version may hold tensors of types that are unknown here.
+        expect_version(&header["__metadata__"])?;
+        let header: Metadata = serde_json::from_value(header).map_err(|_| foreign())?;
         let mut file = Self {
             notes: header.metadata().iter().flat_map(Clone::clone).collect(),
             tensors: BTreeMap::new(),
         };
-        file.expect_version()?;
         let (held, listed) = (size - 8 - header_bytes, header.data_len() as u64);
         if held != listed {
             return Err(invalid(format!(
@@ -130,21 +152,7 @@ impl StateFile {
         Ok(file)
     }
 
-    fn expect_version(&self) -> Result<()> {
-        let note = |name: &str| self.notes.get(name).map_or("", String::as_str);
-        if note("format") != FORMAT {
-            return Err(invalid("it holds no state of nccl-train"));
-        }
-        if note("version") != VERSION {
-            let message = format!(
-                "its format has version {:?}, but this nccl-train reads only version {VERSION}",
-                note("version")
-            );
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
-        Ok(())
-    }
-
+    /// Part of the format: every note and tensor in order of name, each field behind its length.
     fn checksum(&self) -> String {
         let mut crc = crc32fast::Hasher::new();
         let mut add = |bytes: &[u8]| {
@@ -165,6 +173,20 @@ impl StateFile {
         }
         format!("{:08x}", crc.finalize())
     }
+}
+
+fn expect_version(notes: &Value) -> Result<()> {
+    if notes["format"] != FORMAT {
+        return Err(invalid("it holds no state of nccl-train"));
+    }
+    if notes["version"] != VERSION {
+        let message = format!(
+            "its format has version {}, but this nccl-train reads only version {VERSION}",
+            notes["version"]
+        );
+        return Err(Error::new(ErrorKind::Unsupported, message));
+    }
+    Ok(())
 }
 
 fn take(source: &mut File, len: usize) -> Result<Vec<u8>> {

@@ -6,3 +6,4 @@ mod residuals;
 
 pub(crate) use courier::Courier;
 pub(crate) use file::StateFile;
+pub use residuals::Loaded;

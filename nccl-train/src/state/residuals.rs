@@ -11,23 +11,55 @@ use crate::{GradientSync, Parameter};
 const SIZE: usize = size_of::<f32>();
 /// The note that says which runs the residuals fit.
 const PURPOSE: &str = "residuals";
+const PREFIX: &str = "residual/";
+
+/// What became of a file that was loaded. It is the same on every rank.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Loaded {
+    dropped_residuals: bool,
+}
+
+impl Loaded {
+    /// Whether the file held residuals of another world size, reduction or compression. What
+    /// compression had not yet sent is then lost, and training goes on without it.
+    pub fn dropped_residuals(&self) -> bool {
+        self.dropped_residuals
+    }
+}
+
+/// What a file's residuals are to this run.
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Fit {
+    /// The least, as the ranks that have no file give it.
+    #[default]
+    Absent,
+    Other,
+    Same,
+}
 
 impl GradientSync {
     /// Writes every rank's residuals of compression to `path`, for a run with its own optimiser:
-    /// [`AdamW::save`](crate::AdamW::save) includes them. It works and fails as that does.
+    /// [`AdamW::save`](crate::AdamW::save) includes them. All ranks must call it, between steps, and
+    /// it waits. Only rank 0 uses `path`.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`AdamW::save`](crate::AdamW::save).
     pub fn save_residuals(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        self.expect_between_steps("save_residuals")?;
-        let (mut courier, mut file) = (Courier::new(self)?, StateFile::default());
+        let (mut courier, mut file) = (Courier::new(self, "save_residuals")?, StateFile::default());
         self.irrevocably(|sync| sync.collect_residuals(&mut courier, &mut file))?;
         courier.write(file, path.as_ref())
     }
 
     /// Reads the residuals from a file of [`save_residuals`](Self::save_residuals) or
-    /// [`AdamW::save`](crate::AdamW::save). It works, fails and answers as
-    /// [`AdamW::load`](crate::AdamW::load) does.
-    pub fn load_residuals(&mut self, path: impl AsRef<Path>) -> Result<bool> {
-        self.expect_between_steps("load_residuals")?;
-        let mut courier = Courier::new(self)?;
+    /// [`AdamW::save`](crate::AdamW::save), as [`AdamW::load`](crate::AdamW::load) does. All ranks
+    /// must call it, between steps, and it waits. Only rank 0 uses `path`.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`AdamW::load`](crate::AdamW::load).
+    pub fn load_residuals(&mut self, path: impl AsRef<Path>) -> Result<Loaded> {
+        let mut courier = Courier::new(self, "load_residuals")?;
         let (file, fit) = courier.read(path.as_ref(), |file| self.residuals_fit(file))?;
         self.irrevocably(|sync| sync.restore_residuals(&mut courier, &file, fit))
     }
@@ -66,9 +98,11 @@ impl GradientSync {
     }
 
     /// Whether the file's residuals are of this world size, reduction and compression.
-    pub(crate) fn residuals_fit(&self, file: &StateFile) -> Result<bool> {
+    pub(crate) fn residuals_fit(&self, file: &StateFile) -> Result<Fit> {
+        file.expect_only(PREFIX, self.parameters())?;
         if file.notes.get(PURPOSE) != Some(&self.purpose()) {
-            return Ok(false);
+            let any = file.names_after(PREFIX).next();
+            return Ok(any.map_or(Fit::Absent, |_| Fit::Other));
         }
         for (parameter, place) in self.parameters().iter().zip(&self.layout.places) {
             let reducer = self.buckets[place.bucket].reducer.as_ref();
@@ -77,7 +111,7 @@ impl GradientSync {
                 file.expect(&name, Dtype::F32, &shape)?;
             }
         }
-        Ok(true)
+        Ok(Fit::Same)
     }
 
     /// Takes the residuals from the file if they `fit` on rank 0, and otherwise clears them.
@@ -85,16 +119,16 @@ impl GradientSync {
         &mut self,
         courier: &mut Courier,
         file: &StateFile,
-        fit: bool,
-    ) -> Result<bool> {
-        let fit = courier.ranks().reduce(fit.into(), ReduceOp::Max)? == 1;
+        fit: Fit,
+    ) -> Result<Loaded> {
+        let fit = courier.ranks().reduce(fit as u64, ReduceOp::Max)?;
         let (own_rank, ranks) = (self.communicator().rank(), self.communicator().size());
         for (bucket, plan) in self.buckets.iter_mut().zip(&self.layout.buckets) {
             let Some(reducer) = bucket.reducer.as_mut().filter(|r| r.has_residual()) else {
                 continue;
             };
             let (mut own, mut row) = (vec![0.0; plan.len], vec![0; plan.len * SIZE]);
-            for rank in (0..ranks).filter(|_| fit) {
+            for rank in (0..ranks).filter(|_| fit == Fit::Same as u64) {
                 for &index in plan.members.iter().filter(|_| courier.is_root()) {
                     let range = &self.layout.places[index].range;
                     let rows = file.bytes(&name_of(&self.layout.parameters[index]));
@@ -108,9 +142,12 @@ impl GradientSync {
             }
             reducer.set_residual(&own)?;
         }
-        Ok(fit)
+        Ok(Loaded {
+            dropped_residuals: fit == Fit::Other as u64,
+        })
     }
 
+    /// The text is part of the format.
     fn purpose(&self) -> String {
         let (config, ranks) = (&self.config, self.communicator().size());
         format!(
@@ -126,5 +163,5 @@ impl GradientSync {
 }
 
 fn name_of(parameter: &Parameter) -> String {
-    format!("residual/{}", parameter.name())
+    format!("{PREFIX}{}", parameter.name())
 }

@@ -1,7 +1,8 @@
 //! Gradient synchronisation. A step goes through `offer`, `reduce` and `outcome`.
 
 mod bucket;
-pub(crate) mod compare;
+mod compare;
+mod guards;
 pub(crate) mod layout;
 mod offer;
 mod outcome;
@@ -14,15 +15,14 @@ use std::sync::Arc;
 
 use bucket::Bucket;
 use layout::Layout;
-use nccl::{Communicator, DynSlice, DynSliceMut, Error, ErrorKind, Result, Stream};
+use nccl::{Communicator, DynSliceMut, Error, Result, Stream};
 use outcome::Judge;
-pub use reduce::Step;
 use tally::Tally;
 
 use crate::kernels::Kernels;
 use crate::metrics::Meter;
 use crate::ranks::Ranks;
-use crate::{Metrics, Parameter, SyncConfig, invalid};
+use crate::{Metrics, Parameter, SyncConfig, parameter};
 
 /// One rank's gradient buckets, and the steps that combine them with the other ranks'.
 ///
@@ -34,9 +34,10 @@ use crate::{Metrics, Parameter, SyncConfig, invalid};
 /// [`stream`](Self::stream). After the first step nothing is allocated, and only the calls that
 /// say so wait for the device.
 ///
-/// Bad arguments, and calls out of turn, are [`InvalidArgument`](ErrorKind::InvalidArgument) and
-/// change nothing. Any other error is final: all ranks then make a new communicator and a new
-/// `GradientSync`.
+/// Bad arguments, and calls out of turn, are
+/// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) and change nothing. Beside the errors that
+/// it lists, each call can give a [fatal](Error::is_fatal) one, such as the communicator's failure.
+/// That is final: all ranks then make a new communicator and a new `GradientSync`.
 pub struct GradientSync {
     pub(crate) layout: Arc<Layout>,
     pub(crate) config: SyncConfig,
@@ -86,10 +87,14 @@ impl GradientSync {
     ///
     /// # Errors
     ///
-    /// On every rank: [`InvalidArgument`](ErrorKind::InvalidArgument), with the parameter or
-    /// setting and the ranks, if one is bad or differs between ranks, and
-    /// [`OutOfMemory`](ErrorKind::OutOfMemory) if any rank has no room. The communicator then still
-    /// works. `stream` must be of its device, and not the per-thread default stream.
+    /// On every rank, and the communicator then still works:
+    ///
+    /// - [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) if a parameter or setting is bad or
+    ///   differs between ranks, or if `stream` is of another device or is the per-thread default
+    ///   stream.
+    /// - [`OutOfMemory`](nccl::ErrorKind::OutOfMemory) if any rank has no room.
+    ///
+    /// Also the failure of `comm`, or of a `stream` that has not been [recovered](Stream::recover).
     pub fn new(
         comm: impl Into<Arc<Communicator>>,
         stream: &Stream,
@@ -101,9 +106,9 @@ impl GradientSync {
             comm: &comm,
             stream,
         };
-        // Loading waits for the device, so it must not come behind a collective.
-        let kernels = ranks.agree(Kernels::load(comm.device()))?;
-        let order = compare::common_order(ranks, &parameters, config)?;
+        let checked = config.check().and_then(|()| parameter::check(&parameters));
+        let kernels = ranks.set_out("GradientSync::new", &config.shared(), checked)?;
+        let order = compare::common_order(ranks, &parameters)?;
         let shard = if config.sharded {
             (comm.rank(), comm.size())
         } else {
@@ -150,7 +155,7 @@ impl GradientSync {
         })
     }
 
-    /// The communicator.
+    /// The communicator. Between steps it may carry collectives of your own.
     pub fn communicator(&self) -> &Arc<Communicator> {
         &self.comm
     }
@@ -160,7 +165,7 @@ impl GradientSync {
         &self.stream
     }
 
-    /// The settings.
+    /// The settings that it was made with.
     pub fn config(&self) -> &SyncConfig {
         &self.config
     }
@@ -170,23 +175,26 @@ impl GradientSync {
         &self.layout.parameters
     }
 
-    /// The index of the parameter called `name`, by a linear search.
-    pub fn index_of(&self, name: &str) -> Option<usize> {
-        self.parameters().iter().position(|p| p.name() == name)
-    }
-
     /// The indices of the parameters in each bucket, in the order in which the buckets start.
     pub fn buckets(&self) -> impl ExactSizeIterator<Item = &[usize]> {
         self.layout.buckets.iter().map(|plan| &plan.members[..])
     }
 
-    /// Waits for the finished steps, and returns what they cost. It fails if they did.
+    /// Waits for the finished steps, and returns what they cost.
+    ///
+    /// # Errors
+    ///
+    /// The failure of any of those steps.
     pub fn metrics(&self) -> Result<Metrics> {
         self.stream.synchronize()?;
         Ok(self.meter.read())
     }
 
-    /// Waits for the finished steps, and forgets what they cost. It fails if they did.
+    /// Waits for the finished steps, and forgets what they cost.
+    ///
+    /// # Errors
+    ///
+    /// The failure of any of those steps.
     pub fn reset_metrics(&mut self) -> Result<()> {
         self.stream.synchronize()?;
         self.meter.reset();
@@ -199,79 +207,6 @@ impl GradientSync {
             stream: &self.stream,
         }
     }
-
-    /// Checks a view or `None` for each parameter, and returns the stream of the views.
-    fn expect_each<'a>(
-        &self,
-        what: &str,
-        views: impl ExactSizeIterator<Item = Option<DynSlice<'a>>>,
-    ) -> Result<Stream> {
-        let (given, needed) = (views.len(), self.parameters().len());
-        if given != needed {
-            return Err(invalid(format!(
-                "{given} {what}s were given for {needed} parameters"
-            )));
-        }
-        let mut shared = None;
-        for (parameter, view) in self.parameters().iter().zip(views) {
-            let Some(view) = view else { continue };
-            parameter.expect(what, view, &self.stream)?;
-            if *shared.get_or_insert(view.stream()) != view.stream() {
-                return Err(invalid(format!(
-                    "the {what} of {:?} belongs to another stream than those before it",
-                    parameter.name()
-                )));
-            }
-        }
-        Ok(shared.unwrap_or(&self.stream).clone())
-    }
-
-    fn expect_intact(&self) -> Result<()> {
-        if self.halfway {
-            return Err(stopped_halfway("a panic interrupted it"));
-        }
-        self.failure.clone().map_or(Ok(()), Err)
-    }
-
-    /// Also asks the communicator: a stream that was recovered no longer knows of its garbage.
-    fn expect_healthy(&self) -> Result<()> {
-        self.expect_intact()?;
-        self.comm.check()
-    }
-
-    pub(crate) fn expect_between_steps(&self, call: &str) -> Result<()> {
-        self.expect_healthy()?;
-        if self.phase == Phase::Open {
-            return Err(invalid(format!(
-                "{call} cannot run in the middle of a step; finish the step first"
-            )));
-        }
-        Ok(())
-    }
-
-    /// Runs `work`, which cannot be undone or repeated if it stops halfway.
-    pub(crate) fn irrevocably<R>(
-        &mut self,
-        work: impl FnOnce(&mut Self) -> Result<R>,
-    ) -> Result<R> {
-        self.halfway = true;
-        let outcome = work(self);
-        self.halfway = false;
-        outcome.map_err(|error| {
-            let failure = if error.is_fatal() {
-                error
-            } else {
-                stopped_halfway(error)
-            };
-            self.failure.insert(failure).clone()
-        })
-    }
-}
-
-#[cold]
-fn stopped_halfway(cause: impl fmt::Display) -> Error {
-    let message = format!("gradient synchronisation stopped halfway: {cause}");
-    Error::new(ErrorKind::Aborted, message)
 }
 
 /// Runs `work` on `memory` as a view of `stream`, which may be its own.

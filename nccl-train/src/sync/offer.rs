@@ -41,6 +41,10 @@ impl GradientSync {
     }
 
     /// [`accumulate`](Self::accumulate), then [`ready`](Self::ready): what a backward hook calls.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`accumulate`](Self::accumulate).
     pub fn submit<'a, T: AnyElement>(
         &mut self,
         index: usize,
@@ -51,23 +55,37 @@ impl GradientSync {
     }
 
     /// [`accumulate`](Self::accumulate) for every parameter that has `Some`, in a few launches.
-    /// The views must belong to one stream, and no parameter may be ready.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) unless there is an entry for each
+    /// parameter, the views fit and belong to one stream, and no parameter is ready.
     pub fn accumulate_all(&mut self, gradients: &[Option<DynSlice<'_>>]) -> Result<()> {
         self.take_all(gradients, false)
     }
 
     /// [`accumulate_all`](Self::accumulate_all), starting each bucket while the next is filled.
     /// Only [`finish`](Self::finish) is left to call.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`accumulate_all`](Self::accumulate_all).
     pub fn submit_all(&mut self, gradients: &[Option<DynSlice<'_>>]) -> Result<()> {
         self.take_all(gradients, true)
     }
 
     /// The place of parameter `index` in its bucket, to compute its gradient in with no copy. The
-    /// parameter then has a gradient in this step. The address never changes.
+    /// parameter then has a gradient in this step. The address never changes, but ask again in each
+    /// step, and do not [capture](nccl::Capture) it: a captured bucket cannot change streams.
     ///
     /// It holds what this step has put there. If that is nothing, it holds leftovers: overwrite
-    /// them all, or call [`zero`](Self::zero) first. It is refused once the parameter is ready.
-    pub fn gradient_mut(&mut self, index: usize) -> Result<DynSliceMut<'_>> {
+    /// them all, or call [`zero`](Self::zero) first.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) for a wrong index, or if the
+    /// parameter is already ready in this step.
+    pub fn gradient_storage(&mut self, index: usize) -> Result<DynSliceMut<'_>> {
         self.expect_unready(index)?;
         self.open();
         self.offers[index].present = true;
@@ -78,20 +96,45 @@ impl GradientSync {
 
     /// Declares that the bucket holds this step's final gradient of parameter `index`, once the
     /// main stream's work so far is done. A bucket starts when all its parameters are ready and
-    /// the buckets before it have started. A second call in one step is refused.
+    /// the buckets before it have started.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) for a wrong index or a second call in
+    /// one step, or unless [`accumulate`](Self::accumulate) or
+    /// [`gradient_storage`](Self::gradient_storage) has given it a gradient in this step.
     pub fn ready(&mut self, index: usize) -> Result<()> {
-        self.conclude(index, true)
+        self.expect_unready(index)?;
+        // The bucket would hold what an earlier step left there.
+        if self.phase != Phase::Open || !self.offers[index].present {
+            return Err(invalid(format!(
+                "{:?} has no gradient in this step; call accumulate or gradient_storage first, or unused instead",
+                self.parameters()[index].name()
+            )));
+        }
+        self.unused(index)
     }
 
-    /// Like [`ready`](Self::ready), for a parameter that gets no gradient beyond what was
-    /// accumulated. Without it, the parameter's bucket and all later ones wait for
-    /// [`finish`](Self::finish).
+    /// Like [`ready`](Self::ready), for a parameter that may have got no gradient in this step.
+    /// Without it, the parameter's bucket and all later ones wait for [`finish`](Self::finish).
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) for a wrong index, or if the
+    /// parameter is already ready in this step.
     pub fn unused(&mut self, index: usize) -> Result<()> {
-        self.conclude(index, false)
+        self.expect_unready(index)?;
+        self.open();
+        self.offers[index].ready = true;
+        self.buckets[self.layout.places[index].bucket].awaited -= 1;
+        self.irrevocably(Self::start_ready_buckets)
     }
 
-    /// Fills the buckets with zeros, and forgets what this step has accumulated. It is refused if a
-    /// parameter is ready.
+    /// Fills the buckets with zeros, and forgets what this step has accumulated.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) if a parameter is ready in this step.
     pub fn zero(&mut self) -> Result<()> {
         (0..self.offers.len()).try_for_each(|index| self.expect_unready(index))?;
         self.open();
@@ -129,15 +172,6 @@ impl GradientSync {
             }
             Ok(())
         })
-    }
-
-    fn conclude(&mut self, index: usize, present: bool) -> Result<()> {
-        self.expect_unready(index)?;
-        self.open();
-        self.offers[index].present |= present;
-        self.offers[index].ready = true;
-        self.buckets[self.layout.places[index].bucket].awaited -= 1;
-        self.irrevocably(Self::start_ready_buckets)
     }
 
     fn expect_unready(&self, index: usize) -> Result<()> {

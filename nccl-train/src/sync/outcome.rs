@@ -35,13 +35,16 @@ impl Judge {
     }
 }
 
-/// These need a finished step. Those that return a number or a `bool` wait for the device, fail as
-/// [`Step::wait`](crate::Step::wait) does, and give the same answer on every rank. They send
-/// nothing, so one rank may ask alone.
+/// These need a finished step. Those that return a number or a `bool` wait for the device, and
+/// give the same answer on every rank. They send nothing, so one rank may ask alone.
 impl GradientSync {
     /// The combined gradient of parameter `index`, on the main stream. If no rank had one, it is
-    /// zeros, or what compression had held back. It is refused when
-    /// [sharded](crate::SyncConfig::sharded).
+    /// zeros, or what compression had held back. If all ranks were idle, it means nothing.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) for a wrong index, with no finished
+    /// step, or when [sharded](crate::SyncConfig::sharded).
     pub fn gradient(&self, index: usize) -> Result<DynSlice<'_>> {
         self.expect_whole()?;
         self.layout.parameter(index)?;
@@ -50,7 +53,12 @@ impl GradientSync {
     }
 
     /// Enqueues a copy of each [`gradient`](Self::gradient) for which `into` has `Some`, in a few
-    /// launches. The views must belong to one stream.
+    /// launches.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) as for [`gradient`](Self::gradient),
+    /// or unless there is an entry for each parameter, and the views fit and belong to one stream.
     pub fn copy_gradients(&mut self, into: &mut [Option<DynSliceMut<'_>>]) -> Result<()> {
         self.expect_whole()?;
         let views = into.iter().map(|view| view.as_ref().map(DynSliceMut::view));
@@ -68,6 +76,11 @@ impl GradientSync {
     }
 
     /// Whether any rank had a gradient for parameter `index`.
+    ///
+    /// # Errors
+    ///
+    /// The failure of the step, or [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) if none
+    /// is finished or the index is wrong.
     pub fn has_gradient(&mut self, index: usize) -> Result<bool> {
         self.expect_finished()?;
         self.layout.parameter(index)?;
@@ -75,13 +88,23 @@ impl GradientSync {
     }
 
     /// How many ranks were not [`idle`](Self::idle).
+    ///
+    /// # Errors
+    ///
+    /// The failure of the step, or [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) if none
+    /// is finished.
     pub fn active_ranks(&mut self) -> Result<usize> {
         self.expect_finished()?;
         Ok(self.tally.read()?.1 as usize)
     }
 
     /// The Euclidean norm of all combined gradients, as it was before the last
-    /// [`clip_norm`](Self::clip_norm).
+    /// [`clip_norm`](Self::clip_norm). It is summed in `f64`, so from about 1e154 on it is infinite.
+    ///
+    /// # Errors
+    ///
+    /// The failure of the step, or [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) if none
+    /// is finished.
     pub fn norm(&mut self) -> Result<f64> {
         self.expect_finished()?;
         self.irrevocably(Self::measure)?;
@@ -93,15 +116,25 @@ impl GradientSync {
         Ok(judge.host.wait()?[0].sqrt())
     }
 
-    /// Whether the combined gradients are free of NaN and infinity. If not, skip the step, as
-    /// [`AdamW`](crate::AdamW) and the residuals of compression do by themselves.
+    /// Whether the [`norm`](Self::norm) is finite, and so the combined gradients are free of NaN and
+    /// infinity. If not, skip the step, as [`AdamW`](crate::AdamW) and the residuals of compression
+    /// do by themselves.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`norm`](Self::norm).
     pub fn is_finite(&mut self) -> Result<bool> {
         self.norm().map(f64::is_finite)
     }
 
     /// Multiplies the gradients by `max_norm / (norm + 1e-6)` if that is below 1, as PyTorch's
     /// `clip_grad_norm_` does. A norm that is not finite leaves them as they are. All ranks must
-    /// call it alike. It does not wait, and refuses a `max_norm` that is negative or NaN.
+    /// call it alike. It does not wait.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) if `max_norm` is negative or NaN, or
+    /// unless there is a finished step that no optimiser has used.
     pub fn clip_norm(&mut self, max_norm: f64) -> Result<()> {
         self.expect_unapplied()?;
         if max_norm.is_nan() || max_norm < 0.0 {
@@ -124,8 +157,12 @@ impl GradientSync {
     }
 
     /// Multiplies the gradients by `factor`, such as one over a loss scale or over the number of
-    /// micro-batches. All ranks must call it alike. It does not wait, and refuses a factor that is
-    /// not finite.
+    /// micro-batches. All ranks must call it alike. It does not wait.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) if `factor` is not finite, or unless
+    /// there is a finished step that no optimiser has used.
     pub fn scale(&mut self, factor: f64) -> Result<()> {
         self.expect_unapplied()?;
         if !factor.is_finite() {

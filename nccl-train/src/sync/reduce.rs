@@ -8,42 +8,20 @@ use crate::{Compression, invalid};
 
 const SPARE_EVENTS: usize = 8;
 
-/// The end of a step's communication. It may be dropped: the main stream waits in any case.
-#[derive(Clone, Debug)]
-pub struct Step(Event);
-
-impl Step {
-    /// Whether the step is complete, without waiting. It fails as [`wait`](Self::wait) does.
-    pub fn is_done(&self) -> Result<bool> {
-        self.0.is_done()
-    }
-
-    /// Waits until the step is complete.
-    ///
-    /// # Errors
-    ///
-    /// The failure of any of its collectives, such as a [`Timeout`](nccl::ErrorKind::Timeout).
-    pub fn wait(&self) -> Result<()> {
-        self.0.wait()
-    }
-
-    /// The same point as an event: to `.await`, or for another stream to wait for.
-    pub fn event(&self) -> &Event {
-        &self.0
-    }
-}
-
 impl GradientSync {
     /// Ends the step: starts the buckets that are left, and makes the main stream wait for all.
     /// The host does not wait. All ranks must call it, or [`idle`](Self::idle).
     ///
-    /// A parameter that got no gradient here counts as zero. If it got none on any rank, it has no
-    /// [gradient](Self::has_gradient).
+    /// The event is the end of the step's communication, and fails if any of it does. It may be
+    /// dropped.
+    ///
+    /// A parameter that got no gradient here counts as zero, under any reduction. If it got none on
+    /// any rank, it has no [gradient](Self::has_gradient).
     ///
     /// # Errors
     ///
     /// The communicator's failure, if it has one. A later failure shows in every wait.
-    pub fn finish(&mut self) -> Result<Step> {
+    pub fn finish(&mut self) -> Result<Event> {
         self.expect_healthy()?;
         self.open();
         self.irrevocably(|sync| sync.end_step(true))
@@ -54,8 +32,11 @@ impl GradientSync {
     /// result as all others do, and must step its optimiser too. Repeat it until
     /// [`active_ranks`](Self::active_ranks) is 0.
     ///
-    /// It is refused in the middle of a step, and otherwise fails as [`finish`](Self::finish) does.
-    pub fn idle(&mut self) -> Result<Step> {
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) in the middle of a step, and those of
+    /// [`finish`](Self::finish).
+    pub fn idle(&mut self) -> Result<Event> {
         self.expect_healthy()?;
         if self.phase == Phase::Open {
             return Err(invalid(
@@ -94,7 +75,7 @@ impl GradientSync {
         bucket.reduce(&self.comm, &self.config, &mut self.meter)
     }
 
-    fn end_step(&mut self, active: bool) -> Result<Step> {
+    fn end_step(&mut self, active: bool) -> Result<Event> {
         let has = |slot: usize| self.offers[self.layout.order[slot]].present;
         self.tally.vote(has, active)?;
         let timer = self.meter.exposed(&self.stream)?;
@@ -133,7 +114,7 @@ impl GradientSync {
             let spares = (0..SPARE_EVENTS).map(|_| self.stream.record());
             drop(spares.collect::<Result<Vec<_>>>()?);
         }
-        self.stream.record().map(Step)
+        self.stream.record()
     }
 
     /// Only now is it known whether any bucket held a NaN, so that none may keep its residual.

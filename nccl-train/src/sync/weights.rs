@@ -10,6 +10,11 @@ use crate::{Weight, invalid};
 /// these calls alike, between steps. None waits for the device.
 impl GradientSync {
     /// Gives every rank the weights of `root`. The results of the last step are gone afterwards.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) in the middle of a step, for weights
+    /// that do not fit, or if `root` is no rank.
     pub fn broadcast_parameters(&mut self, weights: &mut [impl Weight], root: usize) -> Result<()> {
         self.expect_between_steps("broadcast_parameters")?;
         let stream = self.expect_writable(weights)?;
@@ -35,6 +40,12 @@ impl GradientSync {
     /// Replaces the weights by their mean over the ranks, as local SGD does. It is never compressed,
     /// and 16-bit weights are summed in a temporary buffer of `f32`. The results of the last step
     /// are gone afterwards.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) in the middle of a step or for weights
+    /// that do not fit, and [`OutOfMemory`](nccl::ErrorKind::OutOfMemory). Only this rank hears of
+    /// either, and the others wait for it to try again.
     pub fn average_parameters(&mut self, weights: &mut [impl Weight]) -> Result<()> {
         self.expect_between_steps("average_parameters")?;
         let stream = self.expect_writable(weights)?;
@@ -64,6 +75,12 @@ impl GradientSync {
 
     /// A new buffer for each parameter, on the stream of the weights, with every rank's values in
     /// rank order. That stream must be able to own buffers.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) in the middle of a step or for weights
+    /// that do not fit, and [`OutOfMemory`](nccl::ErrorKind::OutOfMemory). Only this rank hears of
+    /// either, and the others wait for it to try again.
     pub fn all_gather_parameters(&mut self, weights: &[impl Weight]) -> Result<Vec<DynBuffer>> {
         self.expect_between_steps("all_gather_parameters")?;
         let stream = self.expect_weights(weights)?;

@@ -4,7 +4,7 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use nccl::emu::{Fault, Machine};
-use nccl::{Config, ErrorKind};
+use nccl::{Capture, Config, ErrorKind};
 use nccl_workspace::{Rig, expect_error};
 
 use crate::support::*;
@@ -79,11 +79,26 @@ fn after_an_abort_in_mid_step_every_call_gives_its_error() {
         let mut sync = rank.sync(&vectors(&[200, 200]), &small_buckets())?;
         let _ = rank.comm.barrier(&rank.stream).wait();
         rank.comm.abort();
-        let first = sync.ready(1).unwrap_err();
+        let first = sync.unused(1).unwrap_err();
         assert!(first.is_fatal());
         for error in [sync.ready(0).err(), sync.zero().err(), sync.finish().err()] {
             assert_eq!(error.unwrap().to_string(), first.to_string());
         }
         Ok(())
+    });
+}
+
+#[test]
+fn a_bucket_that_a_graph_holds_is_an_error_where_it_would_change_streams() {
+    emulated(1, |rank| {
+        let mut sync = rank.sync(&vectors(&[2]), &small_buckets())?;
+        let (gradient, mut capture) = (rank.buffer(F32, &[1.0; 2]), Capture::new());
+        capture.copy(&gradient, sync.gradient_storage(0)?)?;
+        let graph = capture.finish()?;
+        expect_error(sync.ready(0), ErrorKind::Aborted, &["graph"]);
+        expect_error(sync.gradient_storage(0), ErrorKind::Aborted, &["graph"]);
+        drop(sync);
+        graph.replay()?;
+        rank.stream.synchronize()
     });
 }

@@ -35,7 +35,8 @@ fn state_loads_at_another_world_size_bucket_size_and_sharding() {
         let expected = oracle::trained(&model, sizes);
         emulated(after, |rank| {
             let mut trainer = Trainer::new(rank, &model, &SyncConfig::default().sharded(sharded))?;
-            trainer.adamw.load(&mut trainer.sync, &path)?;
+            let loaded = trainer.adamw.load(&mut trainer.sync, &path)?;
+            assert!(!loaded.dropped_residuals());
             trainer.set_values(&saved);
             trainer.train(3..6)?;
             assert_models_close(&model, &trainer.values(), &expected);
@@ -67,7 +68,10 @@ fn residuals_return_to_their_ranks_and_start_from_zero_in_another_setting() {
         emulated(ranks, |rank| {
             let mut trainer = Trainer::new(rank, &model, config)?;
             trainer.train([7])?;
-            assert_eq!(trainer.sync.load_residuals(&path)?, fit);
+            assert_eq!(
+                trainer.sync.load_residuals(&path)?.dropped_residuals(),
+                !fit
+            );
             let found = held_back(&mut trainer)?;
             assert_eq!(found, if fit { &expected[0][..] } else { &[0.0; 203] });
             Ok(())
@@ -159,6 +163,12 @@ fn bad_files_are_errors_on_every_rank_that_change_nothing() {
         sync.save_residuals(at("residuals"))?;
         for (name, kind, phrase) in cases {
             expect_error(adamw.load(sync, at(name)), kind, &["cannot load", phrase]);
+        }
+        for (name, phrase) in [
+            ("more", "\"p2\", which this model lacks"),
+            ("cut", "damaged"),
+        ] {
+            expect_error(sync.load_residuals(at(name)), InvalidArgument, &[phrase]);
         }
         for name in ["no/folder", ""] {
             expect_error(

@@ -26,7 +26,6 @@ fn buckets_fill_from_the_last_parameter_and_keep_types_apart() {
         let sync = rank.sync(&model, &SyncConfig::default().bucket_bytes(96))?;
         let expected: [&[usize]; 5] = [&[5, 4], &[3], &[6, 2], &[1], &[0]];
         assert_eq!(Vec::from_iter(sync.buckets()), expected);
-        assert_eq!((sync.index_of("p4"), sync.index_of("p")), (Some(4), None));
 
         let quarter = (25 << 20) / 4 / 4;
         let sync = rank.sync(&vectors(&[1, quarter, 3 * quarter]), &SyncConfig::default())?;
@@ -42,12 +41,14 @@ fn a_bucket_starts_once_it_and_those_before_it_are_ready() {
             let config = SyncConfig::default().bucket_bytes(64).overlap(overlap);
             let mut sync = rank.sync(&vectors(&[16, 16, 16, 8, 8]), &config)?;
             let ops = || rig.machine.stats().nccl_ops;
-            let (before, address) = (ops(), sync.gradient_mut(2)?.as_mut_ptr());
+            let (before, address) = (ops(), sync.gradient_storage(2)?.as_mut_ptr());
             for (index, started) in [2, 4, 3, 1].into_iter().zip(started) {
-                [
-                    nccl_train::GradientSync::ready,
-                    nccl_train::GradientSync::unused,
-                ][index % 2](&mut sync, index)?;
+                if index % 2 == 0 {
+                    sync.gradient_storage(index)?;
+                    sync.ready(index)?;
+                } else {
+                    sync.unused(index)?;
+                }
                 assert_eq!(sync.metrics()?.collectives(), started);
                 assert!(ops() - before <= started);
             }
@@ -130,7 +131,7 @@ fn metrics_count_collectives_and_bytes_until_they_are_reset() {
             counts.push(metrics);
         }
         // A ring sends 2 x 3/4 of the gradients, of 3 counts a step, and of a sharded norm.
-        let [plain, sharded, bf16, int8] = counts[..] else {
+        let [plain, sharded, bf16, int8] = &counts[..] else {
             unreachable!()
         };
         assert_eq!(
@@ -154,7 +155,7 @@ fn metrics_tell_hidden_time_from_exposed_time() {
             rig.machine
                 .inject(rank.index, Fault::DelayOp { nth: 0, by: DELAY })
                 .unwrap();
-            sync.ready(0)?;
+            sync.unused(0)?;
             // Stands for a long backward pass: it ends only after a bucket that has started.
             if overlap {
                 rank.comm.barrier(&rank.stream).wait()?;

@@ -1,7 +1,9 @@
 use nccl::ErrorKind::{InvalidArgument, OutOfMemory};
 use nccl::emu::Machine;
 use nccl::{DataType, DeviceBuffer, ReduceOp, Result, Stream};
-use nccl_train::{AdamW, AdamWConfig, Compression, GradientSync, Parameter, Step, SyncConfig};
+use nccl_train::{
+    AdamW, AdamWConfig, Compression, GradientSync, Loaded, Parameter, SyncConfig, tune,
+};
 use nccl_workspace::expect_error;
 
 use crate::support::*;
@@ -14,7 +16,7 @@ fn refused<T>(result: Result<T>, phrase: &str) {
 #[test]
 fn everything_can_be_stored_and_sent() {
     fn assert_owned<T: Send + Sync + 'static>() {}
-    assert_owned::<(GradientSync, AdamW, Step)>();
+    assert_owned::<(GradientSync, AdamW, Loaded)>();
 }
 
 #[test]
@@ -135,7 +137,7 @@ fn bad_arguments_and_calls_out_of_turn_change_nothing() {
         refused(adamw.step(&mut sync, &mut weights), "call finish first");
         sync.submit(1, &three)?;
         refused(sync.submit(1, &three), "\"p1\" is already ready");
-        refused(sync.gradient_mut(1), "already ready");
+        refused(sync.gradient_storage(1), "already ready");
         refused(sync.unused(1), "already ready");
         refused(sync.zero(), "already ready");
         refused(sync.submit_all(&[None, None]), "already ready");
@@ -205,5 +207,117 @@ fn bad_arguments_and_calls_out_of_turn_change_nothing() {
             "another GradientSync",
         );
         rank.stream.synchronize()
+    });
+}
+
+#[test]
+fn what_an_earlier_step_left_in_a_bucket_cannot_be_declared_ready() {
+    emulated(1, |rank| {
+        let mut sync = rank.sync(&vectors(&[2, 2]), &SyncConfig::default())?;
+        let gradient = rank.buffer(F32, &[3.0, 4.0]);
+        sync.submit_all(&[Some(gradient.view()); 2])?;
+        sync.finish()?;
+        refused(sync.ready(0), "\"p0\" has no gradient in this step");
+        assert_eq!(read(sync.gradient(0)?), [3.0, 4.0]);
+        sync.submit(1, &gradient)?;
+        refused(sync.ready(0), "\"p0\" has no gradient in this step");
+        sync.finish()?;
+        assert_eq!(read(sync.gradient(0)?), [0.0; 2]);
+        Ok(())
+    });
+}
+
+#[test]
+fn one_ranks_odd_optimiser_is_refused_on_every_rank() {
+    let machine = Machine::builder(2).capacity(8 << 20).build().unwrap();
+    run(rig_on(machine), |rank, _| {
+        let sync = rank.sync(&vectors(&[1 << 19]), &SyncConfig::default())?;
+        let base = AdamWConfig::default;
+        for (odd, phrase) in [
+            (
+                base().learning_rate(0.002),
+                "learning rate is 0.001 on rank 0, but 0.002 on rank 1",
+            ),
+            (base().betas(0.8, 0.999), "first beta is 0.9 on rank 0"),
+            (base().betas(0.9, 0.99), "second beta is 0.999 on rank 0"),
+            (base().epsilon(1e-6), "epsilon is 1e-8 on rank 0"),
+            (base().weight_decay(0.0), "weight decay is 0.01 on rank 0"),
+            (base().learning_rate(f64::NAN), "not NaN"),
+        ] {
+            refused(AdamW::new(&sync, [&base(), &odd][rank.index]), phrase);
+        }
+        let ballast = DeviceBuffer::<u8>::zeros(&rank.stream, rank.index * (3 << 20))?;
+        expect_error(AdamW::new(&sync, &base()), OutOfMemory, &[]);
+        drop(ballast);
+        AdamW::new(&sync, &base()).map(drop)
+    });
+}
+
+#[test]
+fn no_epsilon_that_is_accepted_turns_a_zero_gradient_to_nan() {
+    emulated(1, |rank| {
+        let mut sync = rank.sync(&vectors(&[2]), &SyncConfig::default())?;
+        let with = |epsilon| AdamWConfig::default().weight_decay(0.0).epsilon(epsilon);
+        for epsilon in [0.0, 1e-50] {
+            refused(AdamW::new(&sync, &with(epsilon)), "at least 1.17");
+        }
+        let mut adamw = AdamW::new(&sync, &with(f32::MIN_POSITIVE.into()))?;
+        let mut weights = [rank.buffer(F32, &[1.0; 2])];
+        sync.submit(0, &rank.buffer(F32, &[0.0; 2]))?;
+        sync.finish()?;
+        adamw.step(&mut sync, &mut weights)?;
+        assert_eq!(read(weights[0].view()), [1.0; 2]);
+        Ok(())
+    });
+}
+
+#[test]
+fn one_ranks_stream_of_another_device_is_refused_on_every_rank() {
+    run(rig(2), |rank, rig| {
+        let (model, config) = (vectors(&[2]), SyncConfig::default());
+        let (comm, first) = (&rank.comm, &rig.streams[0]);
+        let phrase = "the stream is not on the communicator's device";
+        refused(
+            GradientSync::new(comm.clone(), first, model.clone(), &config),
+            phrase,
+        );
+        refused(tune(comm, first, &model), phrase);
+        rank.sync(&model, &config).map(drop)
+    });
+}
+
+#[test]
+fn ranks_in_different_calls_are_told_so_and_go_on() {
+    // Like NCCL, this machine does not notice collectives that differ.
+    let machine = Machine::builder(2).silent(true).build().unwrap();
+    let (folder, model) = (tempfile::tempdir().unwrap(), vectors(&[9]));
+    let path = &folder.path().join("state");
+    run(rig_on(machine), |rank, _| {
+        let Trainer { sync, adamw, .. } = &mut Trainer::new(rank, &model, &small_buckets())?;
+        adamw.save(sync, path)?;
+        let calls = [
+            "save",
+            "load",
+            "load_residuals",
+            "AdamW::new",
+            "GradientSync::new",
+            "tune",
+        ];
+        for pair in calls.windows(2) {
+            let outcome = match pair[rank.index] {
+                "save" => adamw.save(sync, path),
+                "load" => adamw.load(sync, path).map(drop),
+                "load_residuals" => sync.load_residuals(path).map(drop),
+                "AdamW::new" => AdamW::new(sync, &AdamWConfig::default()).map(drop),
+                "GradientSync::new" => rank.sync(&model, &small_buckets()).map(drop),
+                _ => tune(&rank.comm, &rank.stream, &model).map(drop),
+            };
+            let phrase = format!(
+                "the call is {} on rank 0, but {} on rank 1",
+                pair[0], pair[1]
+            );
+            refused(outcome, &phrase);
+        }
+        adamw.load(sync, path).map(drop)
     });
 }

@@ -1,9 +1,9 @@
-//! A framework's own `Weight` that breaks its contract.
+//! A framework's own `Weight`, and one that breaks its contract.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use nccl::ErrorKind::{Aborted, InvalidArgument};
-use nccl::{DynBuffer, DynSlice, DynSliceMut};
+use nccl::{DeviceBuffer, DynBuffer, DynSlice, DynSliceMut};
 use nccl_train::{AdamW, AdamWConfig, SyncConfig, Weight};
 use nccl_workspace::expect_error;
 
@@ -78,6 +78,23 @@ fn a_panic_halfway_through_the_optimiser_is_final() {
         let saved = adamw.save(&mut sync, folder.path().join("state"));
         expect_error(saved, Aborted, &["a panic"]);
         expect_error(sync.finish(), Aborted, &["a panic"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn weights_of_several_types_share_a_slice_by_reference_or_in_boxes() {
+    emulated(2, |rank| {
+        let mut sync = rank.sync(&vectors(&[1, 1]), &SyncConfig::default())?;
+        let mut typed = DeviceBuffer::from_slice(&rank.stream, &[rank.index as f32])?;
+        let mut untyped = rank.buffer(F32, &[4.0 * rank.index as f64]);
+        sync.average_parameters(&mut [&mut typed as &mut dyn Weight, &mut untyped])?;
+        let boxed = [Box::new(typed) as Box<dyn Weight>, Box::new(untyped)];
+        let all = sync.all_gather_parameters(&boxed)?;
+        assert_eq!(
+            [read(all[0].view()), read(all[1].view())],
+            [[0.5; 2], [2.0; 2]]
+        );
         Ok(())
     });
 }

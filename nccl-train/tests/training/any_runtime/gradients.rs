@@ -32,7 +32,7 @@ fn every_way_to_offer_a_gradient_gives_the_mean() {
                     1 => sync.submit_all(&views)?,
                     2 => sync.accumulate_all(&views)?,
                     _ => each.try_for_each(|(index, view)| {
-                        let mut storage = sync.gradient_mut(index)?;
+                        let mut storage = sync.gradient_storage(index)?;
                         storage.copy_from_host_bytes(&view.to_bytes()?)?;
                         sync.ready(index)
                     })?,
@@ -79,7 +79,7 @@ fn micro_batches_add_up_and_send_nothing() {
         }
         sync.accumulate(1, &two)?;
         sync.zero()?;
-        assert_eq!(read(sync.gradient_mut(0)?.view()), [0.0; 3]);
+        assert_eq!(read(sync.gradient_storage(0)?.view()), [0.0; 3]);
         sync.finish()?;
         assert!(sync.has_gradient(0)? && !sync.has_gradient(1)?);
         Ok(())

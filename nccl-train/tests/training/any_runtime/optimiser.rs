@@ -112,7 +112,7 @@ fn one_infinity_on_one_rank_skips_the_step_everywhere_and_leaves_no_trace() {
             trainer.offer(3, rank.index)?;
             if rank.index == 1 {
                 // In the last bucket, and next to padding.
-                let mut storage = trainer.sync.gradient_mut(0)?.downcast()?;
+                let mut storage = trainer.sync.gradient_storage(0)?.downcast()?;
                 storage.view_mut().slice(300..).fill(poison as f32)?;
             }
             trainer.apply()?;
@@ -185,7 +185,8 @@ fn a_resumed_run_equals_an_unbroken_one_bit_for_bit() {
 
             let mut resumed = Trainer::new(rank, &model, &config)?;
             resumed.train([9])?;
-            assert!(resumed.adamw.load(&mut resumed.sync, &path)?);
+            let loaded = resumed.adamw.load(&mut resumed.sync, &path)?;
+            assert!(!loaded.dropped_residuals());
             assert_eq!(resumed.adamw.learning_rate(), 0.07);
             resumed.set_values(&saved);
             resumed.train(3..6)?;
