@@ -212,3 +212,27 @@ fn a_changed_byte_is_noticed_anywhere() {
         Ok(())
     });
 }
+
+#[test]
+fn models_with_fewer_elements_than_ranks_or_none_train_and_resume() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("state");
+    emulated(3, |rank| {
+        for model in [vectors(&[0]), vectors(&[0, 1, 0])] {
+            let expected = oracle::trained(&model, [(1, 3), (4, 3)]);
+            // These gradients lose next to nothing in either code.
+            for (name, sharded) in [("none", true), ("int8", true), ("topk", false)] {
+                let config = small_buckets().compression(name.parse()?).sharded(sharded);
+                let mut trainer = Trainer::new(rank, &model, &config)?;
+                trainer.train([1])?;
+                trainer.adamw.save(&mut trainer.sync, &path)?;
+                let mut resumed = Trainer::new(rank, &model, &config)?;
+                resumed.adamw.load(&mut resumed.sync, &path)?;
+                resumed.set_values(&trainer.values());
+                resumed.train([4])?;
+                assert_close(&resumed.values().concat(), &expected.concat(), 1e-5);
+            }
+        }
+        Ok(())
+    });
+}

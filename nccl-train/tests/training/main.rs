@@ -8,6 +8,7 @@ mod oracle;
 mod order;
 mod pytorch;
 mod refusals;
+mod samples;
 mod support;
 mod tuner;
 mod weights;
