@@ -1,8 +1,19 @@
 //! The `nccl-rs` command.
 
+#![warn(
+    missing_debug_implementations,
+    clippy::missing_errors_doc,
+    clippy::missing_panics_doc
+)]
+
 mod bench;
 mod doctor;
+mod emulator;
+mod exchange;
+mod parse;
 mod run;
+#[cfg(test)]
+mod tests;
 mod text;
 mod variables;
 

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use nccl::DataType;
 
 use super::case::{Collective, Operator, TYPES};
+use crate::parse::{number, within};
 
 const DEFAULT_BYTES: u64 = 32 << 20;
 const MAX_BYTES: u64 = 1 << 40;
@@ -95,7 +96,7 @@ pub struct Args {
     #[arg(short = 'K', long = "per_iter_skip", alias = "per-iter-skip", value_name = "N", default_value = "0", value_parser = within(0, MAX_ITERATIONS))]
     pub per_iter_skip: usize,
 
-    /// Start the ranks from a thread each, which is also what 0 does here
+    /// 1 has each thread allocate and register its own buffers, in place of the main thread
     #[arg(short = 'p', long = "parallel_init", alias = "parallel-init", value_name = "0|1", default_value = "0", value_parser = within(0, 1))]
     pub parallel_init: usize,
     /// Runs in which the data is checked, for each size
@@ -194,10 +195,6 @@ impl Args {
         );
         ensure!(each || self.per_iter_skip == 0, "-K needs -I 1");
         ensure!(self.per_iter_skip < self.iters, "-K must be below -n");
-        ensure!(
-            self.run_cycles > 0 || self.output_file.is_none() && self.plot.is_none(),
-            "-J and --plot are written at the end, and -N 0 has none"
-        );
         Ok(())
     }
 
@@ -254,23 +251,6 @@ impl Args {
         };
         std::iter::successors(Some(self.bytes().0.min(last)), next)
             .take_while(move |&size| size <= last)
-    }
-}
-
-/// A whole number in decimal, or after `0x` or `0b`.
-pub fn number(text: &str) -> Option<usize> {
-    let text = text.trim().to_lowercase();
-    match text.split_at_checked(2) {
-        Some(("0x", digits)) => usize::from_str_radix(digits, 16).ok(),
-        Some(("0b", digits)) => usize::from_str_radix(digits, 2).ok(),
-        _ => text.parse().ok(),
-    }
-}
-
-fn within(least: usize, most: usize) -> impl Clone + Fn(&str) -> Result<usize, String> {
-    move |text| {
-        let number = number(text).filter(|number| (least..=most).contains(number));
-        number.ok_or_else(|| format!("expected a whole number from {least} to {most}"))
     }
 }
 

@@ -16,6 +16,9 @@ use crate::{text, variables};
 /// Rises when one of our keys changes its meaning or goes away.
 pub const FORMAT: u64 = 1;
 
+/// The error in a file that is written before the end.
+pub const UNFINISHED: &str = "the run did not finish";
+
 /// Like nccl-tests, it never overwrites an earlier result.
 pub fn reserve(path: &Path) -> io::Result<PathBuf> {
     let (mut name, mut taken) = (path.to_owned(), 0u64);
@@ -63,7 +66,7 @@ pub fn opening(team: &Team, args: &Args) -> Value {
             "format": FORMAT,
             "version": env!("CARGO_PKG_VERSION"),
             "runtime": team.runtime.to_string(),
-            "emulated": team.runtime.is_emulated(),
+            "emulated": team.emulated,
             "ranks": team.ranks(),
         },
         "start_time": text::now(),
@@ -72,7 +75,7 @@ pub fn opening(team: &Team, args: &Args) -> Value {
         "nccl_version": version_code(team),
         "config": config,
         "results": [],
-        "errors": ["the run did not finish"],
+        "errors": [UNFINISHED],
     })
 }
 

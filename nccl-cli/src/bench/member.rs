@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use nccl::{
-    Communicator, DeviceBuffer, DeviceSliceMut, Dyn, DynSliceMut, Op, PreMulSum, Reduction, Result,
-    Stream,
+    Communicator, DeviceBuffer, DeviceSliceMut, Dyn, DynSlice, DynSliceMut, Op, PreMulSum,
+    Reduction, Result, Stream,
 };
 
 use super::case::{Case, Collective, Operator};
@@ -21,6 +21,7 @@ pub struct Member {
     pub output: DeviceBuffer<u8>,
     pub stream: Stream,
     pub comm: Arc<Communicator>,
+    pub emulated: bool,
 }
 
 /// Which ops to issue, and where in the buffers.
@@ -160,16 +161,30 @@ fn moving<'a>(
 ) {
     let (case, rank) = (batch.case, comm.rank());
     let (input, root) = (input.slice(..case.input), case.sweep.root.unwrap_or(0));
+    let input: DynSlice<'a> = match batch.in_place && !case.sweep.collective.has_in_place() {
+        false => input.into(),
+        // nccl-tests times these two with one buffer for both sides, and ignores the result.
+        // SAFETY: the range is that of `whole`, which is borrowed for `'a` and on this stream. The
+        // two views reach only NCCL's kernels, as addresses, and never the emulator, which would
+        // access them from the host. So their overlap can only spoil elements that nobody reads.
+        true => unsafe {
+            let view = whole.view();
+            DynSlice::from_raw_parts_of(
+                input.stream(),
+                case.sweep.data_type,
+                view.as_ptr().cast(),
+                view.len(),
+            )
+        },
+    };
     let op = match (case.sweep.collective, batch.in_place) {
         (Collective::AllGather, false) => comm.all_gather(input, whole),
         (Collective::AllGather, true) => comm.all_gather_in_place(whole),
-        (Collective::Broadcast, false) => comm.broadcast(Some(input.into()), whole, root),
+        (Collective::Broadcast, false) => comm.broadcast(Some(input), whole, root),
         (Collective::Broadcast, true) => comm.broadcast_in_place(whole, root),
         (Collective::Gather, false) => comm.gather(input, Some(whole), root),
         (Collective::Gather, true) => comm.gather_in_place(whole, root),
-        (Collective::Scatter, false) => {
-            comm.scatter(Some(input.into()), whole.slice(..case.output), root)
-        }
+        (Collective::Scatter, false) => comm.scatter(Some(input), whole.slice(..case.output), root),
         (Collective::Scatter, true) => comm.scatter_in_place(whole, root),
         (Collective::AllToAll, _) => comm.all_to_all(input, whole),
         _ => {

@@ -6,9 +6,10 @@ use std::time::Instant;
 use anyhow::Result;
 use nccl::{Communicator, Device, DeviceBuffer, ErrorKind, Stream, WindowFlags};
 
-use super::Args;
 use super::member::Member;
 use super::team::Team;
+use super::{Args, threads, worker};
+use crate::emulator;
 
 /// The size of the widest type.
 const WIDEST: usize = 8;
@@ -20,7 +21,7 @@ pub fn largest_size(team: &Team, args: &Args) -> Result<u64> {
         free = free.min(device.memory()?.free() as u64);
     }
     // Emulated devices share the host's memory, and overfilling that gets the process killed.
-    if let Some(available) = host_memory().filter(|_| team.runtime.is_emulated()) {
+    if let Some(available) = host_memory().filter(|_| team.emulated) {
         free = free.min(available / team.roster.len() as u64);
     }
     // NCCL allocates as it connects.
@@ -36,8 +37,24 @@ fn host_memory() -> Option<u64> {
     Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
 }
 
+/// Gives each communicator its buffers. With -p, each thread does so for its own.
+pub fn equip(comms: Vec<Communicator>, largest: u64, args: &Args) -> Result<Vec<Member>> {
+    let shares = if args.parallel_init == 1 {
+        args.nthreads
+    } else {
+        1
+    };
+    let (len, mut comms) = (comms.len() / shares, comms.into_iter());
+    let shares = (0..shares).map(|_| Vec::from_iter(comms.by_ref().take(len)));
+    let members = threads::each(shares.collect(), |share| {
+        let members = share.into_iter().map(|comm| equip_one(comm, largest, args));
+        members.collect::<nccl::Result<Vec<_>>>()
+    })?;
+    Ok(members.into_iter().flatten().collect())
+}
+
 /// From NCCL's allocator where it has one, as in nccl-tests.
-pub fn equip(comm: Communicator, largest: u64, args: &Args) -> nccl::Result<Member> {
+fn equip_one(comm: Communicator, largest: u64, args: &Args) -> nccl::Result<Member> {
     let stream = Stream::new(comm.device())?;
     let bytes = (largest as usize * args.agg_iters)
         .max(1)
@@ -54,11 +71,23 @@ pub fn equip(comm: Communicator, largest: u64, args: &Args) -> nccl::Result<Memb
         input,
         output,
         stream,
+        emulated: emulator::serves(comm.device().runtime()),
         comm: comm.into(),
     })
 }
 
-pub fn register(members: &mut [Member], args: &Args) -> nccl::Result<()> {
+/// Registers the buffers as -R says. With -p, each thread does so for its own.
+pub fn register(members: &mut [Member], args: &Args) -> Result<()> {
+    match args.parallel_init {
+        0 => Ok(register_together(members, args)?),
+        _ => worker::on_threads(members, args, |worker| {
+            register_together(worker.members, args)
+        })
+        .map(drop),
+    }
+}
+
+fn register_together(members: &mut [Member], args: &Args) -> nccl::Result<()> {
     if args.local_register == 1 {
         for member in members.iter_mut() {
             member.comm.register(&mut member.input)?;
@@ -83,7 +112,7 @@ pub fn register(members: &mut [Member], args: &Args) -> nccl::Result<()> {
 
 /// The best of a few copies within `device`, in GB/s, and their size, which is beyond its caches.
 pub fn copy_bandwidth(device: &Device, room: u64) -> nccl::Result<(f64, u64)> {
-    let (wanted, copies) = if device.runtime().is_emulated() {
+    let (wanted, copies) = if emulator::serves(device.runtime()) {
         (64 << 20, 1)
     } else {
         (256 << 20, 8)

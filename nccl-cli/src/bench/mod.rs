@@ -10,6 +10,7 @@ mod baseline;
 mod case;
 mod chart;
 mod data;
+mod environment;
 mod file;
 mod json;
 mod member;
@@ -19,17 +20,19 @@ mod plot;
 mod row;
 mod table;
 mod team;
+mod threads;
 mod worker;
 
 use anyhow::{Context, Result, bail, ensure};
 use nccl::{DataType, Version};
 
+use crate::exchange::Exchange;
 pub use args::Args;
 use case::{Case, Collective, Operator, Sweep, TYPES};
 use member::Member;
 use output::Output;
 use row::{Figures, Row, Totals};
-use team::{Team, agreed, gather};
+use team::{Team, agreed};
 
 /// The times of -I that fit in one exchange through the job's store.
 const MAX_TIMES: usize = 300_000;
@@ -53,7 +56,7 @@ impl Plan {
             "with -I, -n times the threads of all processes is at most {MAX_TIMES}"
         );
         let room = agreed(&team.job, memory::largest_size(team, args))?;
-        let all = gather(&team.job, &(room, team.ranks()))?;
+        let all = team.job.gather(&(room, team.ranks()))?;
         let (room, fewest) = all.iter().fold((u64::MAX, usize::MAX), |least, one| {
             (least.0.min(one.0), least.1.min(one.1))
         });
@@ -139,12 +142,7 @@ fn obstacle(sweep: &Sweep, team: &Team, ranks: usize) -> Option<&'static str> {
 pub fn run(args: Args) -> Result<u8> {
     args.check()?;
     let mut totals = Totals::default();
-    if let Some(text) = team::variable("NCCL_TESTS_MIN_BW") {
-        let least = text.parse().ok().filter(|least: &f64| least.is_finite());
-        totals.least_busbw = Some(least.with_context(|| {
-            format!("NCCL_TESTS_MIN_BW is {text:?}, but must be a number of GB/s")
-        })?);
-    }
+    totals.least_busbw = environment::least_busbw()?;
     let team = Team::join(&args)?;
     team.devices[0].make_current()?;
     let plan = Plan::new(&team, &args)?;
@@ -163,7 +161,7 @@ pub fn run(args: Args) -> Result<u8> {
         members.iter().for_each(|member| member.comm.abort());
     }
     // A communicator's teardown waits for the other ranks of the host.
-    team::each(members, |_dropped| Ok(()))?;
+    threads::each(members, |_dropped| Ok(()))?;
     outcome?;
     if team.job.rank() == 0 {
         ensure!(
@@ -187,14 +185,8 @@ fn measure(
     output: &mut Option<Output<'_>>,
 ) -> Result<()> {
     let largest = args.bytes().1.min(plan.room);
-    let equipped = team
-        .connect(args)?
-        .into_iter()
-        .map(|comm| memory::equip(comm, largest, args));
-    *members = agreed(
-        &team.job,
-        equipped.collect::<nccl::Result<_>>().map_err(Into::into),
-    )?;
+    let equipped = memory::equip(team.connect(args)?, largest, args);
+    *members = agreed(&team.job, equipped)?;
     memory::register(members, args).context("-R cannot register the buffers")?;
 
     let mut seed = 0;
@@ -214,7 +206,7 @@ fn measure(
                 let mut figures = |in_place| -> Result<Figures> {
                     seed += 1;
                     let own = worker::sample(members, args, &case, in_place, seed)?;
-                    let samples: Vec<_> = gather(&team.job, &own)?.into_iter().flatten().collect();
+                    let samples: Vec<_> = team.job.gather(&own)?.into_iter().flatten().collect();
                     Ok(Figures::of(&case, &samples, args))
                 };
                 let placements = [figures(false)?, figures(true)?];
@@ -224,7 +216,9 @@ fn measure(
                     output.end_row(row)?;
                 }
             }
-            output.iter_mut().try_for_each(Output::end_cycle)?;
+            output
+                .iter_mut()
+                .try_for_each(|output| output.end_cycle(totals))?;
         }
     }
     Ok(())

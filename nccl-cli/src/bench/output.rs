@@ -1,6 +1,7 @@
 //! All that rank 0 prints and writes.
 
 use std::io::{self, Write};
+use std::mem;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -26,6 +27,8 @@ pub struct Output<'a> {
     /// On standard error, if that is a terminal. It is drawn only between measurements.
     progress: ProgressBar,
     rows: Vec<Row>,
+    /// In a run with no end, the rows of the latest whole pass.
+    last_pass: Vec<Row>,
 }
 
 impl<'a> Output<'a> {
@@ -33,7 +36,7 @@ impl<'a> Output<'a> {
     pub fn start(team: &'a Team, args: &'a Args, plan: &Plan) -> Result<Self> {
         let baseline = args.baseline.as_ref().map(|path| {
             let cases = plan.sweeps.iter().flat_map(|&sweep| plan.cases(sweep));
-            Baseline::read(path, team.runtime.is_emulated(), cases)
+            Baseline::read(path, team.emulated, cases)
                 .with_context(|| format!("cannot use the baseline {path:?}"))
         });
         let baseline = baseline.transpose()?;
@@ -70,6 +73,7 @@ impl<'a> Output<'a> {
             progress: ProgressBar::new(rows.saturating_mul(args.run_cycles.max(1) as u64))
                 .with_style(style),
             rows: Vec::new(),
+            last_pass: Vec::new(),
         };
         let mut lines = table::header(team, args, &output.program);
         lines.extend(plan.notes.iter().map(|note| format!("# {note}")));
@@ -119,38 +123,47 @@ impl<'a> Output<'a> {
         self.print([line])
     }
 
-    /// A run with no end is analysed as it goes, and keeps nothing.
-    pub fn end_cycle(&mut self) -> Result<()> {
+    /// A run with no end is analysed and saved as it goes, and keeps only its latest pass.
+    pub fn end_cycle(&mut self, totals: &Totals) -> Result<()> {
         if self.args.run_cycles == 0 {
-            self.print(self.analysis().lines(&self.rows))?;
-            self.rows.clear();
+            self.last_pass = mem::take(&mut self.rows);
+            self.save(totals, Some(json::UNFINISHED.to_owned()))?;
+            self.draw(&self.last_pass)?;
+            self.print(self.analysis().lines(&self.last_pass))?;
             self.progress.set_position(0);
         }
         Ok(())
     }
 
+    fn save(&self, totals: &Totals, error: Option<String>) -> Result<()> {
+        let Some((path, mut document)) = self.json.clone() else {
+            return Ok(());
+        };
+        let rows = self.last_pass.iter().chain(&self.rows);
+        let results = rows.map(|row| json::result(row, self.args, &self.analysis()));
+        let peak = self.peak.gigabytes_per_second;
+        json::close(&mut document, results.collect(), totals, peak, error);
+        file::replace(&path, &format!("{document}\n"))
+    }
+
+    fn draw(&self, rows: &[Row]) -> Result<()> {
+        self.args.plot.as_ref().map_or(Ok(()), |path| {
+            file::replace(path, &plot::draw(rows, &self.analysis(), self.team))
+        })
+    }
+
     /// After an `error`, the JSON gets the rows so far, and there is no plot and no closing line.
     /// An output that cannot be written does not cost the others.
-    pub fn finish(mut self, totals: &Totals, error: Option<String>) -> Result<()> {
+    pub fn finish(self, totals: &Totals, error: Option<String>) -> Result<()> {
         self.progress.finish_and_clear();
         let is_whole = error.is_none();
-        let saved = self.json.take().map_or(Ok(()), |(path, mut document)| {
-            let results = self
-                .rows
-                .iter()
-                .map(|row| json::result(row, self.args, &self.analysis()));
-            let peak = self.peak.gigabytes_per_second;
-            json::close(&mut document, results.collect(), totals, peak, error);
-            file::replace(&path, &format!("{document}\n"))
-        });
+        let saved = self.save(totals, error);
         if !is_whole {
             return saved;
         }
-        let drawn = self.args.plot.as_ref().map_or(Ok(()), |path| {
-            file::replace(path, &plot::draw(&self.rows, &self.analysis(), self.team))
-        });
+        let drawn = self.draw(&self.rows);
         let mut lines = self.analysis().lines(&self.rows);
-        let emulated = self.team.runtime.is_emulated();
+        let emulated = self.team.emulated;
         lines.extend(emulated.then(|| format!("# {}", table::EMULATOR)));
         lines.extend(table::footer(totals, &self.program));
         saved.and(drawn).and(self.print(lines))

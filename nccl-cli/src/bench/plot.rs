@@ -121,7 +121,7 @@ pub fn draw(rows: &[Row], analysis: &Analysis<'_>, team: &Team) -> String {
         Some(counted(team.ranks(), "rank")),
         (sweeps.len() > 1).then(|| "out of place".to_owned()),
     ];
-    let emulated = team.runtime.is_emulated();
+    let emulated = team.emulated;
     Chart {
         title: Vec::from_iter(title.into_iter().flatten()).join(", "),
         subtitle: match emulated {

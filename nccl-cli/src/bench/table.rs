@@ -5,6 +5,8 @@ use super::row::{Figures, Row, Totals};
 use super::team::Team;
 use crate::text::{self, plain};
 
+/// The nccl-tests whose lines these are. Scripts read it from the first line.
+const LAYOUT: &str = "2.19.6";
 const SUMMARY: [&str; 4] = ["i_min", "i_max", "i_p99", "i_cv%"];
 pub const EMULATOR: &str = "CPU EMULATOR: no GPU was used, and these figures say nothing about one";
 
@@ -22,13 +24,17 @@ pub fn header(team: &Team, args: &Args, program: &str) -> Vec<String> {
     };
     let mut lines = vec![
         format!(
-            "# nccl-rs version {} nccl-library={}",
-            env!("CARGO_PKG_VERSION"),
+            "# nccl-tests version {LAYOUT} nccl-headers={} nccl-library={}",
+            nccl_sys::NCCL_VERSION_CODE,
             version_code(team)
+        ),
+        format!(
+            "# Measured by nccl-rs {}, in the layout of that version",
+            env!("CARGO_PKG_VERSION")
         ),
         format!("# Runtime: {}", plain(&team.runtime.to_string())),
     ];
-    lines.extend(team.runtime.is_emulated().then(|| format!("# {EMULATOR}")));
+    lines.extend(team.emulated.then(|| format!("# {EMULATOR}")));
     lines.push(format!("# Collective test starting: {program}"));
     lines.push(format!(
         "# nThread {} nGpus {} minBytes {first} maxBytes {last} step: {step} warmup iters: {} iters: {} agg iters: {} validation: {} graph: {} unalign: {}",
@@ -53,7 +59,7 @@ pub fn header(team: &Team, args: &Args, program: &str) -> Vec<String> {
         ),
         (
             args.parallel_init == 1,
-            "Parallel Init Enabled: each rank starts on its own thread",
+            "Parallel Init Enabled: each thread sets up its own buffers",
         ),
         (args.local_register == 1, "Buffers are registered"),
         (args.local_register == 2, "Buffers are symmetric windows"),

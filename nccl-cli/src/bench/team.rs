@@ -1,23 +1,27 @@
 //! The processes of a run, their devices, and how they become ranks.
 
+use std::process;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, process, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use nccl::{Communicator, Config, CtaPolicy, Device, Runtime, Supervisor, UniqueId, Version};
 use nccl_launch::Job;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Args;
-use super::args::{Choice, number};
+use super::args::Choice;
 use super::case::Collective;
+use super::environment::{self, group_of};
+use super::threads::each;
+use crate::emulator;
+use crate::exchange::Exchange;
 use crate::text::{self, plain};
 
 pub struct Team {
     pub job: Arc<Job>,
     pub runtime: Runtime,
+    pub emulated: bool,
     pub devices: Vec<Device>,
     /// The devices of all processes, in the order of ranks.
     pub roster: Vec<Seat>,
@@ -48,81 +52,15 @@ impl Supervisor for Watch {
     }
 }
 
-pub fn variable(name: &str) -> Option<String> {
-    let value = env::var_os(name)?.to_string_lossy().trim().to_owned();
-    Some(value).filter(|value| !value.is_empty())
-}
-
-/// The group of a process, by the variables of nccl-tests.
-fn group_of(process: usize) -> Result<usize> {
-    if let Some(mask) = variable("NCCL_TESTS_SPLIT_MASK") {
-        let bits = usize::from_str_radix(mask.to_lowercase().trim_start_matches("0x"), 16);
-        return Ok(process
-            & bits.with_context(|| {
-                format!("NCCL_TESTS_SPLIT_MASK is {mask:?}, but must be hexadecimal")
-            })?);
-    }
-    let Some(rule) = variable("NCCL_TESTS_SPLIT") else {
-        return Ok(0);
-    };
-    let (operation, operand) = rule.split_at(rule.find(|c: char| c.is_ascii_digit()).unwrap_or(0));
-    Ok(
-        match (operation.trim().to_uppercase().as_str(), number(operand)) {
-            ("AND" | "&", Some(operand)) => process & operand,
-            ("OR" | "|", Some(operand)) => process | operand,
-            ("MOD" | "%", Some(operand @ 1..)) => process % operand,
-            ("DIV" | "/", Some(operand @ 1..)) => process / operand,
-            _ => {
-                bail!("NCCL_TESTS_SPLIT is {rule:?}, but must be AND, OR, MOD or DIV and a number")
-            }
-        },
-    )
-}
-
-/// Runs `work` on each item, in a thread of its own if there are several.
-pub fn each<I: Send, T: Send>(
-    items: Vec<I>,
-    work: impl Fn(I) -> nccl::Result<T> + Sync,
-) -> Result<Vec<T>> {
-    if items.len() == 1 {
-        return Ok(items.into_iter().map(work).collect::<nccl::Result<_>>()?);
-    }
-    thread::scope(|scope| {
-        let spawn = |item| thread::Builder::new().spawn_scoped(scope, || work(item));
-        let threads = items
-            .into_iter()
-            .map(spawn)
-            .collect::<Result<Vec<_>, _>>()?;
-        let join = |thread: thread::ScopedJoinHandle<_>| {
-            thread
-                .join()
-                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        };
-        let outcomes: Vec<nccl::Result<T>> = threads.into_iter().map(join).collect();
-        // A thread that fails aborts the others, whose errors then say nothing.
-        let errors = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
-        match errors.min_by_key(|error| error.kind() == nccl::ErrorKind::Aborted) {
-            Some(cause) => Err(cause.clone().into()),
-            None => Ok(outcomes.into_iter().flatten().collect()),
-        }
-    })
-}
-
 impl Team {
     pub fn join(args: &Args) -> Result<Self> {
         group_of(0)?;
-        let given = variable("NCCL_TESTS_DEVICE").map(|text| {
-            let ordinal = number(&text).filter(|&ordinal| ordinal < 1024);
-            ordinal.with_context(|| {
-                format!("NCCL_TESTS_DEVICE is {text:?}, but must be a device's number")
-            })
-        });
-        let given = given.transpose()?;
+        let given = environment::device()?;
         let job = given
             .into_iter()
             .fold(Job::builder(), |builder, ordinal| builder.device(ordinal));
         let job = Arc::new(job.join()?);
-        let flags = gather(&job, &args.shared())?;
+        let flags = job.gather(&args.shared())?;
         if let Some(odd) = flags.iter().position(|other| *other != flags[0]) {
             bail!("process {odd} was given other flags than process 0");
         }
@@ -174,13 +112,14 @@ impl Team {
             );
             Ok(seats)
         });
-        let roster = gather(&job, &agreed(&job, seats)?)?.concat();
+        let roster = job.gather(&agreed(&job, seats)?)?.concat();
         let group = group_of(job.rank())?;
         let in_group =
             |seats: &[Seat]| seats.iter().filter(|seat| seat.group == group).count() / own;
         Ok(Self {
             place: in_group(&roster[..job.rank() * own]),
             processes: in_group(&roster),
+            emulated: emulator::serves(&runtime),
             job,
             runtime,
             devices,
@@ -225,10 +164,9 @@ impl Team {
         let made = (self.place == 0)
             .then(|| self.runtime.unique_id())
             .transpose();
-        let ids = gather(
-            &self.job,
-            &agreed(&self.job, made.map_err(Into::into))?.map(|id| id.to_string()),
-        )?;
+        let ids = self
+            .job
+            .gather(&agreed(&self.job, made.map_err(Into::into))?.map(|id| id.to_string()))?;
         let group = self.roster[self.job.rank() * own].group;
         let leader = self.roster.iter().position(|seat| seat.group == group);
         let id = leader.and_then(|rank| ids[rank / own].as_ref());
@@ -242,19 +180,9 @@ impl Team {
     }
 }
 
-/// Each process's value, in their order.
-pub fn gather<T: Serialize + DeserializeOwned>(job: &Job, own: &T) -> Result<Vec<T>> {
-    let all = job.all_gather(&serde_json::to_vec(own)?)?;
-    all.iter()
-        .map(|bytes| Ok(serde_json::from_slice(bytes)?))
-        .collect()
-}
-
 /// Fails on every process if `outcome` is a failure on one, which keeps its own error.
 pub fn agreed<T>(job: &Job, outcome: Result<T>) -> Result<T> {
-    let verdict = job
-        .verdict(outcome.as_ref().map_err(|error| format!("{error:#}")))
-        .map(drop);
+    let verdict = job.verdict(outcome.as_ref()).map(drop);
     let value = outcome?;
     verdict?;
     Ok(value)

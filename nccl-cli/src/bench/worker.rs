@@ -37,9 +37,11 @@ pub struct Worker<'a> {
 
 impl Worker<'_> {
     fn batch<'c>(&self, case: &'c Case, in_place: bool) -> Batch<'c> {
+        // The emulator's checker refuses what NCCL leaves undefined.
+        let emulated = self.members[0].emulated;
         Batch {
             case,
-            in_place: in_place && case.sweep.collective.has_in_place(),
+            in_place: in_place && (case.sweep.collective.has_in_place() || !emulated),
             unalign: self.args.unalign,
             width: 1,
             turn: 0,
@@ -73,7 +75,7 @@ impl Worker<'_> {
         for member in &*self.members {
             let event = member.stream.record()?;
             // A wait that sleeps ends up to 6% late. But the emulator needs the processor.
-            if member.comm.device().runtime().is_emulated() {
+            if member.emulated {
                 event.wait()?;
             }
             while !event.is_done()? {
@@ -296,7 +298,7 @@ pub fn on_threads<T: Send>(
     work: impl Fn(&mut Worker<'_>) -> Result<T> + Sync,
 ) -> anyhow::Result<Vec<T>> {
     let comms: Vec<_> = members.iter().map(|member| member.comm.clone()).collect();
-    super::team::each(members.chunks_mut(args.ngpus).collect(), |members| {
+    super::threads::each(members.chunks_mut(args.ngpus).collect(), |members| {
         let current = members[0].comm.device().make_current();
         let outcome = current.and_then(|()| work(&mut Worker { args, members }));
         outcome.inspect_err(|_| comms.iter().for_each(|comm| comm.abort()))

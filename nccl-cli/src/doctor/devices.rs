@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::probe::{Seat, step};
+use super::report::Memory;
 use super::topology::Position;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -19,8 +20,8 @@ pub struct Device {
     pub name: Option<String>,
     pub pci_bus_id: Option<String>,
     pub compute_capability: Option<(u32, u32)>,
-    /// Free and total bytes. Asking makes a context, so a rank asks its own device only.
-    pub memory: Option<(u64, u64)>,
+    /// Asking makes a context, so a rank asks its own device only.
+    pub memory: Option<Memory>,
     /// The devices whose memory it can access.
     pub peers: Vec<usize>,
     pub position: Option<Position>,
@@ -47,18 +48,21 @@ pub fn start(seat: Option<Seat>) -> Result<(nccl::Runtime, Vec<nccl::Device>)> {
 
 pub fn probe(seat: Option<Seat>) -> Result<Runtime> {
     let (runtime, own) = start(seat)?;
-    let all = runtime.devices();
+    let (all, emulated) = (runtime.devices(), crate::emulator::serves(&runtime));
     let describe = |device: &nccl::Device| {
         step(format_args!("asking about device {}", device.ordinal()));
         let pci_bus_id = device.pci_bus_id().ok();
-        let real = pci_bus_id.as_ref().filter(|_| !runtime.is_emulated());
+        let real = pci_bus_id.as_ref().filter(|_| !emulated);
         let is_peer =
             |peer: &&nccl::Device| *peer != device && device.can_access_peer(peer).unwrap_or(false);
         let memory = own.contains(device).then(|| device.memory().ok()).flatten();
         Device {
             name: device.name().ok(),
             compute_capability: device.compute_capability().ok(),
-            memory: memory.map(|memory| (memory.free() as u64, memory.total() as u64)),
+            memory: memory.map(|memory| Memory {
+                free: memory.free() as u64,
+                total: memory.total() as u64,
+            }),
             peers: all
                 .iter()
                 .filter(is_peer)
@@ -70,7 +74,7 @@ pub fn probe(seat: Option<Seat>) -> Result<Runtime> {
     };
     Ok(Runtime {
         description: runtime.to_string(),
-        emulated: runtime.is_emulated(),
+        emulated,
         nccl_version: runtime.nccl_version().to_string(),
         devices: all.iter().map(describe).collect(),
     })

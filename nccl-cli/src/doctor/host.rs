@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::probe::step;
-use super::report::Problem;
-use super::settings::{self, Setting};
+use super::report::{Memory, Problem};
+use super::settings::{self, Setting, Unread};
 use crate::text::bytes;
 
 /// What NCCL's user guide has a container ask for.
@@ -19,14 +19,15 @@ const ADVISED_MEMLOCK: u64 = 1 << 30;
 pub struct Host {
     pub interfaces: Vec<Interface>,
     pub rdma_ports: Vec<RdmaPort>,
-    /// The free and total bytes of `/dev/shm`, if it can be written.
-    pub shared_memory: Option<(u64, u64)>,
+    /// That of `/dev/shm`, if it can be written.
+    pub shared_memory: Option<Memory>,
     /// `None` for no limit.
     pub locked_memory: Option<u64>,
     pub open_files: Option<u64>,
     /// The NVIDIA GPUs on the PCI bus, with a driver or not.
     pub pci_gpus: usize,
     pub variables: Vec<Setting>,
+    pub unread_files: Vec<Unread>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -61,7 +62,7 @@ fn entries(folder: impl AsRef<Path>) -> Vec<PathBuf> {
 
 pub fn probe() -> Host {
     step("reading NCCL's configuration files");
-    let variables = settings::read();
+    let (variables, unread_files) = settings::read();
     step("listing the network interfaces");
     // NCCL takes a value of one character for none.
     let filter = settings::value(&variables, "NCCL_SOCKET_IFNAME").filter(|value| value.len() > 1);
@@ -89,6 +90,7 @@ pub fn probe() -> Host {
             .filter(is_gpu)
             .count(),
         variables,
+        unread_files,
         ..limits()
     }
 }
@@ -119,7 +121,10 @@ fn limits() -> Host {
         access("/dev/shm", AccessFlags::W_OK).and_then(|()| nix::sys::statvfs::statvfs("/dev/shm"));
     let size = |shm: nix::sys::statvfs::Statvfs| {
         let bytes = |blocks: u64| blocks.saturating_mul(shm.fragment_size());
-        (bytes(shm.blocks_available()), bytes(shm.blocks()))
+        Memory {
+            free: bytes(shm.blocks_available()),
+            total: bytes(shm.blocks()),
+        }
     };
     Host {
         shared_memory: shm.ok().map(size),
@@ -142,7 +147,7 @@ impl Host {
                           in Kubernetes, an emptyDir with medium Memory";
         match self.shared_memory {
             // A tmpfs with no limit reports no size.
-            Some((free, 1..)) if free < ADVISED_SHM / 2 => {
+            Some(Memory { free, total: 1.. }) if free < ADVISED_SHM / 2 => {
                 let message = format!(
                     "/dev/shm has only {} free, and NCCL keeps buffers there",
                     bytes(free)
@@ -220,7 +225,10 @@ mod tests {
         }
         let mut host = Host {
             rdma_ports: rdma_ports(class.path()),
-            shared_memory: Some((64 << 20, 64 << 20)),
+            shared_memory: Some(Memory {
+                free: 64 << 20,
+                total: 64 << 20,
+            }),
             locked_memory: Some(64 << 10),
             ..Host::default()
         };
@@ -230,7 +238,10 @@ mod tests {
         assert!(!said(&host, "no RDMA port"));
 
         host.rdma_ports.remove(0);
-        host.shared_memory = Some((1000 << 20, 1 << 30));
+        host.shared_memory = Some(Memory {
+            free: 1000 << 20,
+            total: 1 << 30,
+        });
         assert!(said(&host, "no RDMA port") && !said(&host, "locked") && !said(&host, "/dev/shm"));
     }
 }

@@ -3,6 +3,7 @@
 use super::libraries::{Cuda, Search};
 use super::probe::Seat;
 use super::report::{How, Outcome, Problem, Report, Severity};
+use super::topology::Lanes;
 use super::{devices, settings};
 
 const STUCK_DRIVER: &str = "run `nvidia-smi`, and look for Xid errors in `dmesg`; if the driver is \
@@ -49,6 +50,7 @@ pub fn problems(report: &Report, seat: Option<Seat>) -> Vec<Problem> {
                 },
             };
             problems.extend(host.problems().into_iter().map(demoted));
+            problems.extend(host.unread_files.iter().map(settings::Unread::problem));
             problems.extend(settings::problems(&host.variables));
         }
         Outcome::Failed(failure) => problems.push(Problem::warning(
@@ -62,8 +64,8 @@ pub fn problems(report: &Report, seat: Option<Seat>) -> Vec<Problem> {
 
 /// As `Runtime::detect` decides. A driver that cannot even be asked is there.
 fn wants_gpus(report: &Report) -> bool {
-    let setting = std::env::var_os("NCCL_RS_RUNTIME").unwrap_or_default();
-    match setting.to_string_lossy().trim().to_lowercase().as_str() {
+    let setting = crate::variables::get("NCCL_RS_RUNTIME").unwrap_or_default();
+    match setting.to_lowercase().as_str() {
         "cuda" => true,
         "" => report.driver.found().is_none_or(|driver| driver.installed),
         _ => false,
@@ -211,21 +213,22 @@ fn of_devices(runtime: &devices::Runtime) -> Vec<Problem> {
     let (devices, mut problems) = (&runtime.devices, Vec::new());
     for (ordinal, device) in devices.iter().enumerate() {
         let lanes = device.position.as_ref().and_then(|position| position.lanes);
-        if let Some((used, all)) = lanes.filter(|&(used, all)| (1..all).contains(&used)) {
+        if let Some(Lanes { used, total }) =
+            lanes.filter(|lanes| (1..lanes.total).contains(&lanes.used))
+        {
             problems.push(Problem::warning(
                 "devices",
-                format!("device {ordinal} uses {used} of its {all} PCI lanes"),
+                format!("device {ordinal} uses {used} of its {total} PCI lanes"),
                 "seat the card again, or move it to a slot with all lanes",
             ));
         }
-        if let Some((free, total)) = device.memory.filter(|&(free, total)| free < total / 10) {
+        if let Some(memory) = device
+            .memory
+            .filter(|memory| memory.free < memory.total / 10)
+        {
             problems.push(Problem::warning(
                 "devices",
-                format!(
-                    "device {ordinal} has only {} of {} free",
-                    crate::text::bytes(free),
-                    crate::text::bytes(total)
-                ),
+                format!("device {ordinal} has only {memory}"),
                 "look for a process that was left behind, with `nvidia-smi`",
             ));
         }

@@ -24,6 +24,8 @@ use std::time::Duration;
 use anyhow::Result;
 use nccl_launch::Job;
 
+use crate::parse::seconds;
+use crate::variables;
 use child::Child;
 use probe::{Probe, Seat};
 use report::{Failure, Outcome, Problem, Report};
@@ -38,19 +40,12 @@ pub struct Args {
     json: bool,
 
     /// How long each check may take
-    #[arg(short = 'T', long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    #[arg(short = 'T', long, value_name = "SECONDS", default_value = "60", value_parser = seconds(0.1, 86400.0))]
     timeout: Duration,
 
+    /// How this command starts its own child processes. It is not for users, and may change.
     #[arg(long, hide = true)]
     probe: Option<String>,
-}
-
-fn seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.trim().parse().ok();
-    seconds
-        .filter(|seconds| (0.1..=86400.0).contains(seconds))
-        .map(Duration::from_secs_f64)
-        .ok_or_else(|| "expected a number of seconds from 0.1 to 86400".to_owned())
 }
 
 /// Prints the report, and returns 0 if the all-reduce worked on every rank.
@@ -58,24 +53,24 @@ pub fn run(args: Args) -> Result<u8> {
     if let Some(probe) = &args.probe {
         return probe::serve(serde_json::from_str(probe)?);
     }
-    let joined = match std::env::var_os("NCCL_RS_JOB_TIMEOUT") {
+    let joined = match variables::get("NCCL_RS_JOB_TIMEOUT") {
         Some(_) => Job::builder().join_without_device(),
         None => Job::builder()
             .timeout(args.timeout + LEEWAY)
             .join_without_device(),
     };
-    let peers = joined.as_ref().ok().filter(|hosts| hosts.size() > 1);
-    let seat = peers.map(|hosts| Seat {
-        rank: hosts.rank(),
-        size: hosts.size(),
-        local_rank: hosts.local_rank(),
-        local_size: hosts.local_size(),
+    let peers = joined.as_ref().ok().filter(|job| job.size() > 1);
+    let seat = peers.map(|job| Seat {
+        rank: job.rank(),
+        size: job.size(),
+        local_rank: job.local_rank(),
+        local_size: job.local_size(),
     });
 
     let mut report = examine(seat, args.timeout);
     report.problems = judge::problems(&report, seat);
     let together = match peers {
-        Some(hosts) => peers::examine(hosts, seat, args.timeout, &mut report),
+        Some(job) => peers::examine(job, seat, args.timeout, &mut report),
         None => {
             trial::alone(args.timeout, &mut report);
             joined.as_ref().map(drop).map_err(|e| e.clone().into())
@@ -101,9 +96,9 @@ pub fn run(args: Args) -> Result<u8> {
         // The exit code is the verdict, whether or not anyone reads on.
         let _ = io::stdout().write_all(text.as_bytes());
     }
-    if let (Some(hosts), Ok(())) = (peers, together) {
+    if let (Some(job), Ok(())) = (peers, together) {
         // A launcher stops all ranks at the first failure, so none leaves before rank 0 has printed.
-        let _ = hosts.all_gather(&[]);
+        let _ = job.all_gather(&[]);
     }
     Ok(u8::from(!report.ok))
 }

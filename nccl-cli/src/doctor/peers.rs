@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nccl_launch::HostJob;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::libraries::Search;
 use super::probe::Seat;
 use super::report::{Failure, How, Outcome, Problem, Report, Severity};
 use super::trial;
+use crate::exchange::Exchange;
 use crate::text;
 
 /// The one fact on which ranks must agree for NCCL to start.
@@ -32,22 +32,15 @@ pub struct Summary {
     loopback: bool,
 }
 
-fn gather<T: Serialize + DeserializeOwned>(hosts: &HostJob, own: &T) -> Result<Vec<T>> {
-    let all = hosts.all_gather(&serde_json::to_vec(own)?)?;
-    all.iter()
-        .map(|bytes| Ok(serde_json::from_slice(bytes)?))
-        .collect()
-}
-
 /// Turns this rank's report into the job's.
 pub fn examine(
-    hosts: &HostJob,
+    job: &HostJob,
     seat: Option<Seat>,
     timeout: Duration,
     report: &mut Report,
 ) -> Result<()> {
-    let own = (summary(hosts.rank(), report), report.problems.clone());
-    let (ranks, problems): (Vec<_>, Vec<_>) = gather(hosts, &own)?.into_iter().unzip();
+    let own = (summary(job.rank(), report), report.problems.clone());
+    let (ranks, problems): (Vec<_>, Vec<_>) = job.gather(&own)?.into_iter().unzip();
     report.problems = differences(&ranks);
     report.problems.extend(merge(problems));
     let runtimes: BTreeSet<_> = ranks.iter().map(|rank| rank.facts.get(RUNTIME)).collect();
@@ -61,7 +54,7 @@ pub fn examine(
 
     let mut child = trial::start(seat, timeout);
     let id: Outcome<Option<String>> = child.next();
-    let ids = gather(hosts, &id)?;
+    let ids = job.gather(&id)?;
     let all_started = ids.iter().all(|id| id.found().is_some());
     let outcome = id.and_then(|_| match ids[0].found() {
         Some(Some(id)) if all_started => {
@@ -70,7 +63,7 @@ pub fn examine(
         }
         _ => Outcome::Failed(Failure::skipped("another rank could not start it")),
     });
-    let outcomes = gather(hosts, &outcome)?;
+    let outcomes = job.gather(&outcome)?;
     let problems = outcomes
         .iter()
         .map(|outcome| Vec::from_iter(trial::problem(outcome)));

@@ -99,15 +99,13 @@ impl Page {
                 device
                     .compute_capability
                     .map(|(major, minor)| format!("compute {major}.{minor}")),
-                device
-                    .memory
-                    .map(|(free, total)| format!("{} of {} free", bytes(free), bytes(total))),
+                device.memory.map(|memory| memory.to_string()),
                 position
                     .and_then(|at| at.numa_node)
                     .map(|node| format!("NUMA node {node}")),
                 position
                     .and_then(|at| at.lanes)
-                    .map(|(used, _)| format!("x{used}")),
+                    .map(|lanes| format!("x{}", lanes.used)),
             ];
             let parts: Vec<_> = parts.into_iter().flatten().collect();
             self.line(&format!("device {ordinal}"), parts.join(", "));
@@ -164,9 +162,7 @@ impl Page {
             self.line("RDMA", "no InfiniBand or RoCE port");
         }
         if cfg!(target_os = "linux") {
-            let shm = host
-                .shared_memory
-                .map(|(free, total)| format!("{} of {} free", bytes(free), bytes(total)));
+            let shm = host.shared_memory.map(|memory| memory.to_string());
             self.line("/dev/shm", shm.unwrap_or("not usable".to_owned()));
             self.line(
                 "locked memory",

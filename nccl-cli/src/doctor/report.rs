@@ -5,6 +5,7 @@ use std::fmt::{self, Display};
 use serde::{Deserialize, Serialize};
 
 use super::{devices, host, libraries, peers, trial};
+use crate::text::bytes;
 
 /// Rises when a field changes its meaning or goes away.
 pub const VERSION: u32 = 1;
@@ -25,6 +26,19 @@ pub struct Report {
     pub all_reduce: Outcome<trial::Passed>,
     pub ranks: Vec<peers::Summary>,
     pub problems: Vec<Problem>,
+}
+
+/// In bytes.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Memory {
+    pub free: u64,
+    pub total: u64,
+}
+
+impl Display for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of {} free", bytes(self.free), bytes(self.total))
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]

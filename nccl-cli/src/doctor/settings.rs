@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Read;
+use std::io::{ErrorKind, Read};
 
 use serde::{Deserialize, Serialize};
 use strsim::damerau_levenshtein;
@@ -55,13 +55,42 @@ pub struct Setting {
     pub file: Option<String>,
 }
 
+/// A configuration file that cannot be read.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Unread {
+    pub file: String,
+    pub error: String,
+    /// Whether `NCCL_CONF_FILE` names it.
+    pub named: bool,
+}
+
+impl Unread {
+    pub fn problem(&self) -> Problem {
+        let Self { file, error, named } = self;
+        let message =
+            format!("{file:?} cannot be read, and NCCL passes over it without a word: {error}");
+        match named {
+            true => Problem::warning(
+                "NCCL_CONF_FILE",
+                message,
+                "correct NCCL_CONF_FILE, or unset it: while it is set, NCCL does not read ~/.nccl.conf",
+            ),
+            false => Problem::warning(
+                "host",
+                message,
+                "make it a file that this user can read, or remove it",
+            ),
+        }
+    }
+}
+
 pub fn value<'a>(settings: &'a [Setting], name: &str) -> Option<&'a str> {
     let setting = settings.iter().find(|setting| setting.name == name)?;
     setting.value.as_deref().filter(|value| !value.is_empty())
 }
 
 /// The environment, then the user's file, then the system's: the first to set a name wins.
-pub fn read() -> Vec<Setting> {
+pub fn read() -> (Vec<Setting>, Vec<Unread>) {
     let environment = variables::of_process();
     let given = environment
         .get("NCCL_CONF_FILE")
@@ -83,17 +112,29 @@ pub fn read() -> Vec<Setting> {
     environment
         .iter()
         .for_each(|(name, value)| add(name, value, None));
+    let mut unread = Vec::new();
     for file in own.into_iter().chain(["/etc/nccl.conf".to_owned()]) {
         let mut text = Vec::new();
-        // NCCL passes over a file that it cannot read.
-        let _ = File::open(&file).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut text));
+        let read =
+            File::open(&file).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut text));
+        let named = given == Some(&file);
+        if let Some(error) = read
+            .err()
+            .filter(|error| named || error.kind() != ErrorKind::NotFound)
+        {
+            unread.push(Unread {
+                file: file.clone(),
+                error: error.to_string(),
+                named,
+            });
+        }
         let text = String::from_utf8_lossy(&text);
         let lines = text.lines().filter(|line| !line.starts_with('#'));
         lines
             .filter_map(|line| line.split_once('='))
             .for_each(|(name, value)| add(name, value, Some(&file)));
     }
-    all.into_values().collect()
+    (all.into_values().collect(), unread)
 }
 
 /// Also a name whose slip is in the prefix, as in `NCLL_DEBUG`.
@@ -179,7 +220,7 @@ fn of_unknown(name: &str) -> Option<Problem> {
 }
 
 fn of_value(name: &str, value: Option<&str>) -> Option<Problem> {
-    const LEVELS: [&str; 6] = ["NONE", "VERSION", "WARN", "INFO", "ABORT", "TRACE"];
+    const LEVELS: [&str; 7] = ["NONE", "VERSION", "WARN", "ATTN", "INFO", "ABORT", "TRACE"];
     let text = value.map(str::trim);
     if text == Some("") {
         return None;

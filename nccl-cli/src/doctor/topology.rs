@@ -16,8 +16,13 @@ pub struct Position {
     /// The host bridge, and then each bridge down to the device.
     pub bridges: Vec<String>,
     pub numa_node: Option<u32>,
-    /// The lanes in use, and those that the device has.
-    pub lanes: Option<(u32, u32)>,
+    pub lanes: Option<Lanes>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Lanes {
+    pub used: u32,
+    pub total: u32,
 }
 
 impl Position {
@@ -32,7 +37,9 @@ impl Position {
         Some(Self {
             bridges: names.skip_while(|name| !name.starts_with("pci")).collect(),
             numa_node: number("numa_node"),
-            lanes: number("current_link_width").zip(number("max_link_width")),
+            lanes: number("current_link_width")
+                .zip(number("max_link_width"))
+                .map(|(used, total)| Lanes { used, total }),
         })
     }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::settings::NcclFlags;
+use crate::parse::{seconds, within};
 
 const MAX_RANKS_PER_NODE: usize = 1024;
 const MAX_NODES: usize = 4096;
@@ -25,7 +26,7 @@ pub struct Args {
 
     /// This node's number, from 0
     #[arg(long, alias = "node_rank", value_name = "K", default_value = "0")]
-    #[arg(value_parser = |text: &str| number(text, 0, MAX_NODES - 1))]
+    #[arg(value_parser = within(0, MAX_NODES - 1))]
     pub node_rank: usize,
 
     /// The name or address of node 0, which hosts the store [default on one node: 127.0.0.1]
@@ -34,7 +35,7 @@ pub struct Args {
 
     /// The store's port [default: a free one on one node, 29500 on several]
     #[arg(long, alias = "master_port", value_name = "PORT")]
-    #[arg(value_parser = |text: &str| number(text, 0, u16::MAX.into()).map(|port| port as u16))]
+    #[arg(value_parser = |text: &str| within(0, u16::MAX.into())(text).map(|port| port as u16))]
     pub master_port: Option<u16>,
 
     /// A name for the job; a node with another is turned away
@@ -43,22 +44,22 @@ pub struct Args {
 
     /// How many times to start all ranks again after a failure
     #[arg(long, alias = "max_restarts", value_name = "N", default_value = "0")]
-    #[arg(value_parser = |text: &str| number(text, 0, 1_000_000))]
+    #[arg(value_parser = within(0, 1_000_000))]
     pub max_restarts: usize,
 
     /// How long to wait for the other nodes
     #[arg(long, alias = "join_timeout", value_name = "SECONDS")]
-    #[arg(default_value = "300", value_parser = seconds)]
+    #[arg(default_value = "300", value_parser = seconds(0.0, MAX_SECONDS))]
     pub join_timeout: Duration,
 
     /// How long a node may stay silent before it counts as lost
     #[arg(long, alias = "node_timeout", value_name = "SECONDS")]
-    #[arg(default_value = "30", value_parser = seconds)]
+    #[arg(default_value = "30", value_parser = seconds(0.0, MAX_SECONDS))]
     pub node_timeout: Duration,
 
     /// How long a rank has between the signal to stop and SIGKILL
     #[arg(long, alias = "shutdown_timeout", value_name = "SECONDS")]
-    #[arg(default_value = "30", value_parser = seconds)]
+    #[arg(default_value = "30", value_parser = seconds(0.0, MAX_SECONDS))]
     pub shutdown_timeout: Duration,
 
     /// Leave the store open to any client, as PyTorch ranks need
@@ -141,44 +142,23 @@ impl Ranks {
     }
 }
 
-fn number(text: &str, first: usize, last: usize) -> Result<usize, String> {
-    let number = text
-        .trim()
-        .parse()
-        .ok()
-        .filter(|number| (first..=last).contains(number));
-    number.ok_or_else(|| format!("not a number from {first} to {last}"))
-}
-
 fn ranks(text: &str) -> Result<Ranks, String> {
     match text.trim().to_ascii_lowercase().as_str() {
         "gpu" => Ok(Ranks::Gpu),
         "cpu" => Ok(Ranks::Cpu),
         "auto" => Ok(Ranks::Auto),
-        _ => number(text, 1, MAX_RANKS_PER_NODE)
+        _ => within(1, MAX_RANKS_PER_NODE)(text)
             .map(Ranks::Exactly)
-            .map_err(|why| format!("{why}, nor gpu, cpu or auto")),
+            .map_err(|why| format!("{why}, gpu, cpu or auto")),
     }
 }
 
 /// torchrun takes a range, `MIN:MAX`.
 fn nodes(text: &str) -> Result<usize, String> {
     let (least, most) = text.split_once(':').unwrap_or((text, text));
-    match (number(least, 1, MAX_NODES)?, number(most, 1, MAX_NODES)?) {
+    let number = within(1, MAX_NODES);
+    match (number(least)?, number(most)?) {
         (least, most) if least == most => Ok(least),
         _ => Err("the number of nodes is fixed, so it cannot be a range".into()),
     }
-}
-
-fn seconds(text: &str) -> Result<Duration, String> {
-    let text = text.trim();
-    let seconds = text
-        .strip_suffix(['s', 'S'])
-        .unwrap_or(text)
-        .trim()
-        .parse::<f64>()
-        .ok();
-    let seconds = seconds.filter(|seconds| (0.0..=MAX_SECONDS).contains(seconds));
-    let wrong = || format!("not a number of seconds from 0 to {MAX_SECONDS}");
-    seconds.map(Duration::from_secs_f64).ok_or_else(wrong)
 }

@@ -14,7 +14,7 @@ use nccl_launch::{Store, StoreConfig, StoreServer};
 use super::Args;
 use super::failure::{End, Evidence, Failure};
 use super::judge::{Judge, raise_alarm};
-use crate::say;
+use crate::{say, variables};
 
 /// The number is this protocol's version.
 const PREFIX: &str = "nccl-rs/1/run/";
@@ -64,9 +64,7 @@ impl Node {
         let address = args.master_addr.as_deref().unwrap_or("127.0.0.1");
         let port = args.master_port.unwrap_or(if alone { 0 } else { 29500 });
         let endpoint = Endpoint::new(address, port).context("--master-addr")?;
-        let given =
-            std::env::var_os("NCCL_RS_SECRET").map(|text| text.to_string_lossy().trim().to_owned());
-        let secret = match given.filter(|secret| !secret.is_empty()) {
+        let secret = match variables::get("NCCL_RS_SECRET") {
             _ if args.no_secret => None,
             None if alone => Some(fresh_secret()?),
             given => given,

@@ -40,7 +40,7 @@ struct Keeper {
 /// Runs every attempt, and returns the exit code.
 pub fn keep(args: Args, signals: PipeReader) -> Result<u8> {
     let local_size = args.nproc_per_node.count()?;
-    let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+    let host = crate::text::hostname();
     let files = FileLimit::raise()?;
     let (sender, events) = mpsc::channel();
     let (notes, inbox) = mpsc::channel();

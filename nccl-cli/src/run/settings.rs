@@ -6,15 +6,15 @@ use nccl::{Result, Settings};
 pub struct NcclFlags {
     /// NCCL's algorithms: Ring, Tree, CollNet, NVLS, NVLSTree or PAT; ^LIST for all but those;
     /// 'LIST;allreduce:LIST' for one collective
-    #[arg(long, aliases = ["nccl_algo", "algo"], value_name = "LIST")]
+    #[arg(long, alias = "nccl_algo", value_name = "LIST")]
     nccl_algo: Option<String>,
 
     /// NCCL's protocols: LL, LL128 or Simple, listed as the algorithms are
-    #[arg(long, aliases = ["nccl_proto", "proto"], value_name = "LIST")]
+    #[arg(long, alias = "nccl_proto", value_name = "LIST")]
     nccl_proto: Option<String>,
 
     /// How the names of NCCL's network interfaces start; =LIST for whole names, ^LIST for all others
-    #[arg(long, aliases = ["nccl_socket_ifname", "ifname"], value_name = "LIST")]
+    #[arg(long, alias = "nccl_socket_ifname", value_name = "LIST")]
     nccl_socket_ifname: Option<String>,
 
     /// How much NCCL prints: version, warn, attn, info or trace

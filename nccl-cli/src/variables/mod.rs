@@ -42,6 +42,12 @@ pub fn is_shareable(name: &str) -> bool {
     is_known(name) && !SECRET.contains(&name)
 }
 
+/// A variable of this process without the white space around it. An empty one counts as unset.
+pub fn get(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
+    Some(value).filter(|value| !value.is_empty())
+}
+
 /// This process's variables, by name.
 pub fn of_process() -> std::collections::BTreeMap<String, String> {
     let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();

@@ -3,7 +3,7 @@ use crate::support::{Launcher, Scene};
 #[test]
 fn nccl_flags_reach_every_rank_in_nccls_spelling_and_win_over_the_environment() {
     let scene = Scene::new();
-    let flags = "-n 2 --nccl-algo ring;all_reduce:TREE --proto ^ll128 --nccl_socket_ifname =lo --nccl-debug-subsys net,init";
+    let flags = "-n 2 --nccl-algo ring;all_reduce:TREE --nccl-proto ^ll128 --nccl_socket_ifname =lo --nccl-debug-subsys net,init";
     let script =
         r#"echo "$NCCL_ALGO $NCCL_PROTO $NCCL_SOCKET_IFNAME $NCCL_DEBUG $NCCL_DEBUG_SUBSYS""#;
     let mut command = scene.launcher(flags, script);

@@ -68,8 +68,8 @@ fn arguments_pass_as_they_are() {
 #[test]
 fn a_wrong_command_line_starts_nothing_and_says_why() {
     for (options, message) in [
-        ("-n 0", "not a number from 1 to 1024"),
-        ("-n many", "nor gpu, cpu or auto"),
+        ("-n 0", "a whole number from 1 to 1024"),
+        ("-n many", "1024, gpu, cpu or auto"),
         ("--nnodes 1:4", "cannot be a range"),
         ("--nnodes 2", "need --master-addr"),
         (
@@ -79,7 +79,7 @@ fn a_wrong_command_line_starts_nothing_and_says_why() {
         ("--node-rank 1", "--node-rank is 1, but --nnodes is 1"),
         ("--master-addr localhost:80", "give the port separately"),
         ("--master-port 65536", "from 0 to 65535"),
-        ("--join-timeout nan", "not a number of seconds"),
+        ("--join-timeout nan", "expected a number of seconds"),
         ("--rdzv-backend c10d", "--rdzv-backend"),
     ] {
         let outcome = Scene::new().start(options, "echo started").finish();

@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 
 use crate::mock::Mock;
-use crate::support::{Shell, copying_nccl, cudart};
+use crate::support::{Shell, copying_nccl, cudart, spying_nccl};
 use crate::table::{Table, parse};
 
 /// Few iterations, and no copy to measure.
@@ -32,6 +32,11 @@ fn the_defaults_and_the_layout_are_those_of_nccl_tests() {
         ran.out
             .ends_with("#\n# Collective test concluded: all_reduce_perf\n#\n")
     );
+    let first = format!(
+        "# nccl-tests version 2.19.6 nccl-headers={} nccl-library=23207\n# Measured by nccl-rs ",
+        nccl_sys::NCCL_VERSION_CODE
+    );
+    assert!(ran.out.starts_with(&first));
     assert_eq!(parse(&ran.out).right().rows.len(), 1);
     assert_eq!(ran.err, "");
 }
@@ -134,6 +139,7 @@ fn each_way_to_run_gives_right_data() {
         "-g 2 -G 2 -m 2",
         "-t 2 -G 1 -R 1",
         "-g 2 --local_register 2",
+        "-t 2 -p 1 -R 2",
     ] {
         assert_eq!(bench(&format!("all -b 10K {flags}")).rows.len(), 9);
     }
@@ -157,6 +163,43 @@ fn each_op_that_the_flags_ask_for_reaches_the_library() {
     // For each placement, one to connect, the timed ones and the checked ones.
     assert_eq!(ran.err.lines().count(), 4 + 2 * (1 + 5 * 3 + 2));
     assert!(!ran.says("# Runtime: NCCL 2.28.9").out.contains("EMULATOR"));
+}
+
+#[test]
+fn the_emulator_is_called_one_also_when_it_is_loaded_as_libnccl() {
+    let shell = Shell::mocked(copying_nccl().define("EMULATOR", 1));
+    let ran = shell.run(&format!("{QUICK} all_reduce -b 8 -e 8 -J out.json"));
+    ran.exits(0).says("# CPU EMULATOR");
+    assert_eq!(shell.json("out.json")["nccl_rs"]["emulated"], true);
+    shell.run("nccl-rs doctor").says("The CPU emulator works.");
+}
+
+#[test]
+fn parallel_init_moves_the_buffers_off_the_main_thread() {
+    let shell = Shell::loading(spying_nccl().build(), cudart().build());
+    for (flag, thread) in [(0, "the main"), (1, "another")] {
+        let line = format!("{QUICK} all_reduce -b 8 -e 8 -c 0 -t 2 -R 1 -p {flag}");
+        let lines = ["allocated", "registered"]
+            .map(|what| format!("{what} on {thread} thread\n").repeat(4));
+        assert_eq!(shell.run(&line).exits(0).err, lines.concat());
+    }
+}
+
+#[test]
+fn what_has_no_in_place_form_is_timed_on_one_buffer_as_in_nccl_tests() {
+    let shell = Shell::mocked(spying_nccl());
+    for collective in ["alltoall", "sendrecv"] {
+        let ran = shell
+            .run(&format!("{QUICK} {collective} -b 64 -e 64 -c 0 -w 0"))
+            .exits(0);
+        let calls: Vec<_> = ran
+            .err
+            .lines()
+            .filter(|line| line.contains("buffer"))
+            .collect();
+        // For each placement, one to connect and the timed ones.
+        assert_eq!(calls, [["two buffers"; 3], ["one buffer"; 3]].concat());
+    }
 }
 
 #[test]
@@ -268,7 +311,6 @@ fn what_cannot_be_done_is_refused_by_name() {
         ("-I 1 -K 2", "below -n"),
         ("-J out.csv", ".json"),
         ("-J absent/out.json", "cannot write"),
-        ("-N 0 -J out.json", "-N 0"),
         ("-d all -o all --plot out.svg", "--plot has colours for 12"),
         ("-d f8e4m3 -o mulsum", "one rank cannot scale FP8"),
     ] {

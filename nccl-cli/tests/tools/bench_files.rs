@@ -103,6 +103,37 @@ fn a_baseline_gives_a_ratio_for_each_size_that_it_has() {
     );
 }
 
+/// Every key of `value`, as a pointer. The first element of a list stands for all.
+fn keys(value: &Value, at: &str) -> Vec<String> {
+    match value {
+        Value::Object(map) => map
+            .iter()
+            .flat_map(|(key, inner)| keys(inner, &format!("{at}/{key}")))
+            .collect(),
+        Value::Array(list) if !list.is_empty() => keys(&list[0], &format!("{at}/0")),
+        _ => vec![at.to_owned()],
+    }
+}
+
+/// Release 0.1.0 wrote the file, which must never be written again.
+#[test]
+fn a_file_of_format_1_is_still_read_and_its_keys_are_still_written() {
+    let shell = Shell::emulated();
+    fs::write(shell.path("old.json"), include_str!("format_1.json")).unwrap();
+    let line = format!("{QUICK} {SWEEP} -I 1 -J new.json --baseline old.json");
+    assert!(!shell.run(&line).exits(0).out.contains("# Note"));
+    let (old, new) = (shell.json("old.json"), shell.json("new.json"));
+    assert_eq!(old["nccl_rs"]["format"], 1);
+    for (row, placement) in (0..3).flat_map(|row| [(row, "out_of_place"), (row, "in_place")]) {
+        let figure = |run: &Value, key: &str| run["results"][row][placement][key].as_f64().unwrap();
+        let implied = figure(&new, "time") * figure(&new, "speedup");
+        assert!((implied / figure(&old, "time") - 1.0).abs() < 1e-9);
+    }
+    for key in keys(&old, "") {
+        assert!(new.pointer(&key).is_some(), "{key}");
+    }
+}
+
 #[test]
 fn a_damaged_or_foreign_baseline_is_refused_before_the_run() {
     let shell = Shell::emulated();
@@ -182,6 +213,25 @@ fn a_killed_run_leaves_json_that_says_so() {
     ));
     let errors = json!(["the run did not finish"]);
     assert_eq!(shell.json("out.json")["errors"], errors);
+}
+
+#[test]
+fn a_run_with_no_end_saves_each_pass() {
+    let shell = Shell::emulated();
+    shell.run(&format!(
+        "{QUICK} {SWEEP} -N 0 -J out.json --plot out.svg >table & \
+         until [ \"$(grep -cs '^# Efficiency' table)\" -ge 2 ] || ! kill -0 $!; do sleep 0.05; done; \
+         kill -9 $!; wait"
+    ));
+    let found = shell.json("out.json");
+    let sizes = found["results"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|row| &row["size"]);
+    assert_eq!(Vec::from_iter(sizes), [1024, 2048, 4096]);
+    assert_eq!(found["errors"], json!(["the run did not finish"]));
+    roxmltree::Document::parse(&shell.read("out.svg")).unwrap();
 }
 
 #[test]

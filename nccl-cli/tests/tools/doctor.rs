@@ -46,6 +46,8 @@ fn the_emulator_passes_and_is_called_one() {
     let found = report(&shell, DOCTOR, true);
     has(&found, "note", "libnccl", "/absent");
     assert_eq!(found["all_reduce"]["found"]["ranks"], 2);
+    let memory = &found["runtime"]["found"]["devices"][0]["memory"];
+    assert!(memory["free"].as_u64().unwrap() <= memory["total"].as_u64().unwrap());
     let ran = shell.run("nccl-rs doctor").exits(0).says("NCCL's choice");
     assert!(
         ran.out
@@ -232,6 +234,32 @@ fn misspelt_and_harmful_variables_are_named() {
     for name in fine.map(|(name, _)| name).into_iter().chain(["NCCL_ALGO"]) {
         assert_eq!(problems(&found, name).count(), 0, "{name}");
     }
+}
+
+#[test]
+fn a_configuration_file_that_cannot_be_read_is_named() {
+    let shell = Shell::emulated().with("NCCL_DEBUG", "ATTN");
+    fs::create_dir(shell.path(".nccl.conf")).unwrap();
+    let found = report(
+        &shell,
+        &format!("NCCL_CONF_FILE=absent.conf {DOCTOR}"),
+        true,
+    );
+    has(
+        &found,
+        "warning",
+        "NCCL_CONF_FILE",
+        "\"absent.conf\" cannot be read",
+    );
+    // The variable takes the place of the user's file, and the system's need not exist.
+    assert_eq!(problems(&found, "host").count(), 0);
+    assert_eq!(problems(&found, "NCCL_DEBUG").count(), 0);
+    has(
+        &report(&shell, DOCTOR, true),
+        "warning",
+        "host",
+        ".nccl.conf\" cannot be read",
+    );
 }
 
 #[test]

@@ -16,6 +16,10 @@
 #define BANNER "2.28.9+cuda12.9"
 #endif
 
+#ifdef EMULATOR
+void ncclEmuLoadKernel(void) {}
+#endif
+
 const char banner[] = "NCCL version " BANNER;
 
 int stand_still(void) {

@@ -125,6 +125,17 @@ pub fn copying_nccl() -> Mock {
     Mock::new("libnccl.so.2", SOURCE)
 }
 
+/// An NCCL that tells which buffers it is given, and on which thread.
+pub fn spying_nccl() -> Mock {
+    const SOURCE: &str = concat!(
+        "#define ncclAlltoAll idle_all_to_all\n#define ncclSend idle_send\n#define ncclRecv idle_recv\n",
+        include_str!("../../../tests/mock/nccl.c"),
+        "#undef ncclAlltoAll\n#undef ncclSend\n#undef ncclRecv\n",
+        include_str!("spy.c")
+    );
+    Mock::new("libnccl.so.2", SOURCE)
+}
+
 /// A CUDA runtime whose devices have addresses. `addressed.c` has one more macro to define.
 pub fn cudart() -> Mock {
     const SOURCE: &str = concat!(

@@ -78,7 +78,10 @@ impl Job {
                 Err(failure) => failure,
             },
             Err(cause) => {
-                let own = remote(format!("the step failed on {}: {cause:#}", self.crew.name()));
+                let own = remote(format!(
+                    "the step failed on {}: {cause:#}",
+                    self.crew.name()
+                ));
                 self.crew.veto(own).during(format!("verdict at {}", site()))
             }
         };
