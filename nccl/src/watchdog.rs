@@ -1,8 +1,8 @@
-//! The thread that keeps deadlines while nobody waits, and wakes futures.
+//! The threads that keep deadlines while nobody waits, ask supervisors, and wake futures. The last
+//! two run the user's code, which may block, so each duty has a thread of its own.
 
-use std::mem;
 use std::sync::{Arc, PoisonError, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::Result;
 use crate::comm::Core;
@@ -14,92 +14,108 @@ use crate::sync::{Condvar, Mutex, lock};
 /// late and fires up to one tick late.
 const TICK: Duration = Duration::from_millis(100);
 
-/// One per runtime. Its thread runs only while there is a communicator or a future to watch.
-#[derive(Default)]
+/// One per runtime.
 pub(crate) struct Watchdog {
-    duties: Mutex<Duties>,
-    new_future: Condvar,
+    clocks: Arc<Duty<Core>>,
+    supervisors: Arc<Duty<Core>>,
+    futures: Arc<Duty<Waiting>>,
 }
 
-#[derive(Default)]
-struct Duties {
-    running: bool,
-    comms: Vec<Weak<Core>>,
-    /// Futures that the thread has yet to pick up.
-    futures: Vec<Weak<Waiting>>,
+impl Default for Watchdog {
+    fn default() -> Self {
+        Self {
+            clocks: Duty::new("nccl-watchdog", |core| core.patrol().then_some(TICK)),
+            supervisors: Duty::new("nccl-supervise", |core| core.supervise().then_some(TICK)),
+            futures: Duty::new("nccl-wake", |waiting| waiting.poll()),
+        }
+    }
 }
 
 impl Watchdog {
-    pub fn watch(self: &Arc<Self>, core: &Arc<Core>) -> Result<()> {
-        self.assign(|duties| duties.comms.push(Arc::downgrade(core)))
+    pub fn watch(&self, core: &Arc<Core>) -> Result<()> {
+        if core.config.supervisor.is_some() {
+            self.supervisors.add(core)?;
+        }
+        self.clocks.add(core)
     }
 
-    pub fn wake_when_done(self: &Arc<Self>, waiting: &Arc<Waiting>) -> Result<()> {
-        self.assign(|duties| duties.futures.push(Arc::downgrade(waiting)))?;
-        self.new_future.notify_one();
-        Ok(())
+    pub fn wake_when_done(&self, waiting: &Arc<Waiting>) -> Result<()> {
+        self.futures.add(waiting).map(|()| self.futures.hurry())
     }
 
     /// The runtime's communicators, but for those that ended more than a tick ago.
     pub fn communicators(&self) -> Vec<Arc<Core>> {
-        lock(&self.duties)
-            .comms
-            .iter()
-            .filter_map(Weak::upgrade)
-            .collect()
+        let state = lock(&self.clocks.state);
+        state.charges.iter().filter_map(Weak::upgrade).collect()
+    }
+}
+
+/// A thread that looks after its charges, and runs only while it has any.
+struct Duty<T> {
+    name: &'static str,
+    /// Returns when to look again, if ever.
+    look: fn(&Arc<T>) -> Option<Duration>,
+    state: Mutex<State<T>>,
+    hurried: Condvar,
+}
+
+struct State<T> {
+    running: bool,
+    urgent: bool,
+    /// Only the thread removes any.
+    charges: Vec<Weak<T>>,
+}
+
+impl<T: Send + Sync + 'static> Duty<T> {
+    fn new(name: &'static str, look: fn(&Arc<T>) -> Option<Duration>) -> Arc<Self> {
+        let state = State {
+            running: false,
+            urgent: false,
+            charges: Vec::new(),
+        };
+        Arc::new(Self {
+            name,
+            look,
+            state: Mutex::new(state),
+            hurried: Condvar::new(),
+        })
     }
 
-    fn assign(self: &Arc<Self>, add: impl FnOnce(&mut Duties)) -> Result<()> {
-        let mut duties = lock(&self.duties);
-        if !duties.running {
-            let watchdog = self.clone();
-            spawn("nccl-watchdog", move || watchdog.run())?;
-            duties.running = true;
+    fn add(self: &Arc<Self>, charge: &Arc<T>) -> Result<()> {
+        let mut state = lock(&self.state);
+        if !state.running {
+            let duty = self.clone();
+            spawn(self.name, move || duty.run())?;
+            state.running = true;
         }
-        add(&mut duties);
+        state.charges.push(Arc::downgrade(charge));
         Ok(())
     }
 
-    fn run(&self) {
-        let mut futures: Vec<Weak<Waiting>> = Vec::new();
-        let mut last_tick = Instant::now();
-        loop {
-            let ticked = last_tick.elapsed() >= TICK;
-            if ticked {
-                last_tick = Instant::now();
-                self.tick();
-            }
-            let mut pause = TICK.saturating_sub(last_tick.elapsed());
-            futures.retain(|future| {
-                let again = future.upgrade().and_then(|future| future.poll());
-                again.inspect(|&again| pause = pause.min(again)).is_some()
-            });
+    /// Has the next round begin at once.
+    fn hurry(&self) {
+        lock(&self.state).urgent = true;
+        self.hurried.notify_one();
+    }
 
-            let mut duties = lock(&self.duties);
-            if duties.futures.is_empty() {
-                if ticked && futures.is_empty() && duties.comms.is_empty() {
-                    duties.running = false;
-                    return;
-                }
-                duties = self
-                    .new_future
-                    .wait_timeout(duties, pause)
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .0;
-            }
-            futures.extend(mem::take(&mut duties.futures));
+    fn run(&self) {
+        let mut pause = TICK;
+        while let Some(charges) = self.charges_after(pause) {
+            let look = |charge: &Weak<T>| (self.look)(&charge.upgrade()?);
+            let pauses: Vec<_> = charges.iter().map(look).collect();
+            pause = pauses.iter().flatten().copied().min().unwrap_or(TICK);
+            let mut goes_on = pauses.iter().map(Option::is_some);
+            let mut state = lock(&self.state);
+            state.charges.retain(|_| goes_on.next().unwrap_or(true));
         }
     }
 
-    fn tick(&self) {
-        let comms = self.communicators();
-        let ended: Vec<_> = comms
-            .iter()
-            .filter(|core| !core.patrol())
-            .map(Arc::as_ptr)
-            .collect();
-        lock(&self.duties)
-            .comms
-            .retain(|core| core.strong_count() > 0 && !ended.contains(&core.as_ptr()));
+    /// `None` if the thread is to end.
+    fn charges_after(&self, pause: Duration) -> Option<Vec<Weak<T>>> {
+        let (mut state, _) = (self.hurried)
+            .wait_timeout_while(lock(&self.state), pause, |state| !state.urgent)
+            .unwrap_or_else(PoisonError::into_inner);
+        state.running = std::mem::take(&mut state.urgent) || !state.charges.is_empty();
+        state.running.then(|| state.charges.clone())
     }
 }

@@ -10,11 +10,12 @@ use super::Lane;
 use super::gate::Gate;
 use super::kin::Kin;
 use super::recorder::Recorder;
+use super::supervisor::BLAME_LIMIT;
 use super::turn::Issuer;
 use super::watch::Clocks;
 use crate::graph::Dependents;
 use crate::memory::Registrations;
-use crate::native::{Context, Libs, NcclFailure, Ptr, nccl, spawn};
+use crate::native::{Context, Libs, NcclFailure, Ptr, nccl, run_within, spawn};
 use crate::op::Ready;
 use crate::sync::Mutex;
 use crate::watchdog::Watchdog;
@@ -187,7 +188,14 @@ impl Core {
             self.fail(error);
         } else if !self.blaming.swap(true, Relaxed) {
             let (core, cause) = (self.clone(), error.clone());
-            if spawn("nccl-blame", move || core.fail_and_blame(cause)).is_err() {
+            let blame = move || {
+                let (asker, echo) = (core.clone(), cause.clone());
+                run_within("nccl-blame", 2 * BLAME_LIMIT, move || {
+                    asker.fail_and_blame(echo)
+                });
+                core.fail(cause);
+            };
+            if spawn("nccl-blame", blame).is_err() {
                 self.fail(error);
             }
         }

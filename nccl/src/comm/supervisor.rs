@@ -15,7 +15,7 @@ use crate::{Config, Error, ErrorKind, FlightRecord, OpRecord, Result};
 /// How long a timeout waits for [`Supervisor::explain`].
 pub(super) const EXPLAIN_LIMIT: Duration = Duration::from_millis(700);
 /// How long NCCL's report of a lost connection waits for the supervisor to name the rank.
-const BLAME_LIMIT: Duration = Duration::from_secs(1);
+pub(super) const BLAME_LIMIT: Duration = Duration::from_secs(1);
 
 /// Knowledge about the other ranks that NCCL lacks, from a side channel. `nccl-launch` supplies
 /// one; a framework with a rendezvous of its own can too. Set it with [`Config::supervisor`].

@@ -105,11 +105,19 @@ impl Core {
         if self.gate.is_shut() || self.context().adopt_thread().is_err() {
             return self.libs().epoch.is_current() && !self.gate.is_shut();
         }
-        self.check_peers();
         self.time_call();
         self.probe();
         self.time_spans(false);
         true
+    }
+
+    /// One round of asking the supervisor. Returns whether another is needed.
+    pub fn supervise(self: &Arc<Self>) -> bool {
+        let is_open = self.libs().epoch.is_current() && !self.gate.is_shut();
+        if is_open && self.context().adopt_thread().is_ok() {
+            self.check_peers();
+        }
+        is_open
     }
 
     /// Waits until the queued ops have succeeded, but for those on streams that cannot be marked

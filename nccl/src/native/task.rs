@@ -16,6 +16,18 @@ pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<
     })
 }
 
+/// Runs `work`, which calls the user's code, on a thread of its own. The caller goes on when it has
+/// ended or panicked, or after `limit`.
+pub(crate) fn run_within(name: &str, limit: Duration, work: impl FnOnce() + Send + 'static) {
+    let work = move || {
+        work();
+        Ok(())
+    };
+    if let Ok(task) = Task::start(name, work, drop) {
+        task.wait(limit);
+    }
+}
+
 /// Work on a thread of its own. Dropping this abandons the thread.
 pub(crate) struct Task<T>(Receiver<Result<T>>);
 
