@@ -233,7 +233,10 @@ impl Session {
         match entry.filter(|_| counts).map(|entry| entry.news) {
             Some(News::Question { key }) => self.answer(key),
             Some(News::Lost(Loss { who, how })) => {
-                tracing::warn!(rank = who.launched, host = %who.host, ?how, "rank lost");
+                // A subscriber can block for good, and this thread must go on listening.
+                let _ = spawn("nccl-job-log", move || {
+                    tracing::warn!(rank = who.launched, host = %who.host, ?how, "rank lost");
+                });
                 self.fail_comms();
             }
             Some(News::HostLeft) => self.remember_host(),

@@ -12,7 +12,7 @@ use nccl_sys::ncclComm_t;
 use super::core::{Place, Terms, state_of};
 use super::{Communicator, Core, Observer};
 use crate::backoff::poll_for;
-use crate::native::{NcclFailure, nccl};
+use crate::native::{NcclFailure, log, nccl};
 use crate::{Config, Device, Error, ErrorKind, Result};
 
 /// How often a thread that waits for a task looks at what else could end the wait.
@@ -124,12 +124,8 @@ impl Newborn<'_> {
             })?;
             comm.core.needs_approval.store(approves, Ordering::Relaxed);
         }
-        tracing::info!(
-            rank = comm.rank(),
-            size = comm.size(),
-            device = self.device.ordinal(),
-            "communicator ready"
-        );
+        let (rank, size, device) = (comm.rank(), comm.size(), self.device.ordinal());
+        log(move || tracing::info!(rank, size, device, "communicator ready"));
         Ok(comm)
     }
 }

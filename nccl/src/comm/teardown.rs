@@ -10,7 +10,7 @@ use nccl_sys::NCCL_REVOKE_DEFAULT;
 use super::core::state_of;
 use super::{Core, Observer};
 use crate::backoff::poll_for;
-use crate::native::{Task, nccl, spawn};
+use crate::native::{Task, log, nccl, spawn};
 use crate::sync::lock;
 use crate::{Error, ErrorKind, Result};
 
@@ -88,7 +88,8 @@ impl Core {
     }
 
     fn stop(&self) {
-        tracing::error!(rank = self.rank, size = self.size, cause = %self.why_shut(), "communicator failed");
+        let (rank, size, cause) = (self.rank, self.size, self.why_shut());
+        log(move || tracing::error!(rank, size, %cause, "communicator failed"));
         self.forget_spans();
         let grace = CALL_GRACE.saturating_sub(self.calling_for());
         let beside_a_call = !matches!(poll_for(grace, || Ok(!self.gate.is_held())), Ok(true));
@@ -192,14 +193,11 @@ impl Core {
         let teardown = move || {
             let _ = core.context().adopt_thread();
             let freed = core.free();
-            match &freed {
-                Ok(()) => {
-                    tracing::debug!(rank = core.rank, size = core.size, "communicator closed")
-                }
-                Err(error) => {
-                    tracing::warn!(rank = core.rank, size = core.size, %error, "communicator leaked")
-                }
-            }
+            let (rank, size, outcome) = (core.rank, core.size, freed.clone());
+            log(move || match outcome {
+                Ok(()) => tracing::debug!(rank, size, "communicator closed"),
+                Err(error) => tracing::warn!(rank, size, %error, "communicator leaked"),
+            });
             freed
         };
         let freed = Task::start("nccl-close", teardown, drop)?.wait(limit).unwrap_or_else(|| {

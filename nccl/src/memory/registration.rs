@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicPtr;
 use nccl_sys::{ncclWindow, ncclWindow_t};
 
 use crate::comm::Core;
-use crate::native::{Ptr, nccl, require};
+use crate::native::{Ptr, log, nccl, require};
 use crate::sync::{Mutex, lock};
 use crate::{AnyElement, Communicator, DeviceBuffer, Error, Result};
 
@@ -157,7 +157,8 @@ impl Core {
             }
         };
         if let Err(failure) = called {
-            tracing::warn!(rank = self.rank, error = %libs.explain(failure), "deregistering failed");
+            let (rank, error) = (self.rank, libs.explain(failure));
+            log(move || tracing::warn!(rank, %error, "deregistering failed"));
         }
     }
 }

@@ -13,7 +13,7 @@ pub(crate) use context::Context;
 pub(crate) use libs::{Libs, NcclFailure, Origin, cuda_release};
 pub(crate) use marker::Marker;
 pub(crate) use process::{Epoch, outlast_new_exit_handlers};
-pub(crate) use task::{Task, run_within, spawn};
+pub(crate) use task::{Task, log, run_within, spawn};
 
 /// Calls a cudart function, giving a `Result<()>`.
 macro_rules! cuda {

@@ -28,6 +28,11 @@ pub(crate) fn run_within(name: &str, limit: Duration, work: impl FnOnce() + Send
     }
 }
 
+/// Emits a `tracing` event. A subscriber can block for good, as on a `stdout` that `main` has locked.
+pub(crate) fn log(event: impl FnOnce() + Send + 'static) {
+    run_within("nccl-log", Duration::from_millis(100), event);
+}
+
 /// Work on a thread of its own. Dropping this abandons the thread.
 pub(crate) struct Task<T>(Receiver<Result<T>>);
 
