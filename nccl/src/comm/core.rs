@@ -3,6 +3,7 @@
 use std::cell::UnsafeCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::thread::ThreadId;
 
 use nccl_sys::{ncclComm_t, ncclSuccess};
 
@@ -46,6 +47,8 @@ pub(crate) struct Core {
     /// The caller inside the gate keeps its own deadline: a split, a shrink or a supervisor.
     pub self_timed: AtomicBool,
     pub needs_approval: AtomicBool,
+    /// The thread that has the turn and is in `Supervisor::approve`.
+    pub approver: Mutex<Option<ThreadId>>,
     /// Grows by one when a split begins, and by one when it ends.
     pub(super) split_edges: AtomicU64,
     /// An op has timed out, and the failure waits for the supervisor's explanation.
@@ -71,6 +74,17 @@ pub(crate) struct Core {
 // SAFETY: `issuer`, the one field that is not `Sync`, is reached only through a `Turn`, of which
 // the gate allows one at a time.
 unsafe impl Sync for Core {}
+
+impl Drop for Core {
+    /// A stream may be the last holder, and let go under its lock. A supervisor's destructor is the
+    /// user's code, which may need that lock.
+    fn drop(&mut self) {
+        if self.config.supervisor.is_some() && self.libs.epoch.is_current() {
+            let config = std::mem::take(&mut self.config);
+            let _ = spawn("nccl-drop", move || drop(config));
+        }
+    }
+}
 
 /// What keeps a borrowed handle alive.
 pub(super) type Keeper = Box<dyn Send + Sync>;
@@ -132,6 +146,7 @@ impl Core {
             keeper: terms.keeper.map(|keeper| Mutex::new(Some(keeper))),
             self_timed: AtomicBool::new(false),
             needs_approval: AtomicBool::new(false),
+            approver: Mutex::default(),
             split_edges: AtomicU64::new(0),
             explaining: AtomicBool::new(false),
             lanes: Mutex::default(),

@@ -51,7 +51,7 @@ pub trait Supervisor: Send + Sync + 'static {
     }
 
     /// Sees the ops of one enqueue or group before NCCL does. It may block, but keeps its own
-    /// deadline.
+    /// deadline. Its own calls on the communicators of that group are refused.
     ///
     /// # Errors
     ///

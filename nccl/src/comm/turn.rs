@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
 
 use nccl_sys::ncclComm_t;
 
@@ -12,6 +14,7 @@ use super::{Core, Lane};
 use crate::native::NcclFailure;
 use crate::op::Tally;
 use crate::profile::Attached;
+use crate::sync::lock;
 use crate::{Error, Result, UniqueId};
 
 /// The state of whoever is inside the gate.
@@ -75,6 +78,11 @@ impl Core {
     }
 
     pub fn turn_even_if_suspended(&self) -> Result<Turn<'_>> {
+        if self.self_timed.load(Relaxed) && *lock(&self.approver) == Some(thread::current().id()) {
+            return Err(Error::invalid(
+                "Supervisor::approve cannot call a communicator whose ops wait for its answer",
+            ));
+        }
         let is_open = || match self.gate.is_shut() {
             true => Err(self.why_shut()),
             false => Ok(()),

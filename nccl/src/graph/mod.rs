@@ -76,7 +76,17 @@ impl Graph {
             stream.state.check_recovered()?;
         }
         let replay = Replay::take_turns(&self.scripts)?;
-        // Held until the launch, so that a later loan comes behind it.
+        // A refusal must come before the approval, on which the other ranks launch. But the
+        // supervisor is the user's code, and cannot run under these locks.
+        drop(self.hold_off_loans()?);
+        replay.approve()?;
+        let _loans = self.hold_off_loans()?;
+        let streams = self.parts.iter().map(|part| &part.stream);
+        replay.run(streams, || self.natives.launch())
+    }
+
+    /// Refuses if memory of the graph is lent. Later loans wait until the result is dropped.
+    fn hold_off_loans(&self) -> Result<impl Sized> {
         let mut loans = SmallVec::<[_; 8]>::new();
         for part in &self.parts {
             let lent = lock(&part.stream.state.loans);
@@ -87,7 +97,7 @@ impl Graph {
             }
             loans.push(lent);
         }
-        replay.run(|| self.natives.launch())
+        Ok(loans)
     }
 }
 

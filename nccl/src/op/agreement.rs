@@ -4,11 +4,13 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::thread::{self, ThreadId};
 
 use super::member::Member;
 use super::pieces::Transfer;
 use super::{Call, OpKind, subject};
 use crate::comm::Core;
+use crate::sync::lock;
 use crate::{Error, Observer, OpRecord, Result};
 
 /// Each send to the rank itself must have its receive, in order. NCCL would copy the send's length.
@@ -125,14 +127,15 @@ pub(super) fn approve(
                 ops.push((Observer::new(member.core), op));
             }
         }
-        let self_timed = |on| {
-            members
-                .iter()
-                .for_each(|member| member.core.self_timed.store(on, Relaxed))
+        let hand_to = |approver: Option<ThreadId>| {
+            for Member { core, .. } in members {
+                *lock(&core.approver) = approver;
+                core.self_timed.store(approver.is_some(), Relaxed);
+            }
         };
-        self_timed(true);
+        hand_to(Some(thread::current().id()));
         let verdict = supervisor.ask(|supervisor| supervisor.approve(&ops));
-        self_timed(false);
+        hand_to(None);
         // A communicator that was revoked meanwhile must not launch.
         let failure = members.iter().find_map(|member| member.core.gate.failure());
         if let Err(error) = verdict.and(failure.map_or(Ok(()), Err)) {

@@ -97,8 +97,19 @@ impl<'a> Member<'a> {
         Ok(())
     }
 
-    /// Ties the issued ops to the stream, failed or not, and gives up the turn.
+    /// Has the stream's events answer for the issued ops from now on, failed or not.
+    pub fn count(&self) {
+        let sequence = self.core.recorder.last();
+        if self.start.is_some() {
+            self.lane.count_watched(sequence);
+        } else {
+            self.lane.count_unwatched(sequence);
+        }
+    }
+
+    /// Ties the issued ops to the stream, and gives up the turn.
     pub fn leave(self) -> Left<'a> {
+        self.count();
         let Self {
             core,
             stream,
@@ -112,11 +123,6 @@ impl<'a> Member<'a> {
         drop(operators);
         let sequence = core.recorder.last();
         let mut event = None;
-        if start.is_some() {
-            lane.count_watched(sequence);
-        } else {
-            lane.count_unwatched(sequence);
-        }
         // Before the event, so that the sample has finished when a wait for it returns.
         timers.stop(stream, || Pending::on(core, &lane));
         if start.is_some() {

@@ -131,19 +131,35 @@ impl<'a> Replay<'a> {
         Ok(Self { scripts, members })
     }
 
-    pub fn run(mut self, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn approve(&self) -> Result<()> {
         let scripts = self.scripts;
         agreement::approve(&self.members, |member| {
             let place = Script::find(scripts, member.core);
             place.map_or(Vec::new(), |place| scripts[place].propose(member))
-        })?;
+        })
+    }
+
+    /// `streams` are those that `launch` enqueues on, in the order of locking.
+    pub fn run<'s>(
+        mut self,
+        streams: impl Iterator<Item = &'s Stream>,
+        launch: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let scripts = self.scripts;
         for member in &mut self.members {
             member.mark_start(false, &[])?;
         }
         for (script, member) in scripts.iter().zip(&mut self.members) {
             script.announce(member);
         }
+        // A graph borrows nothing, so another thread may be reading its outputs. No event may come
+        // behind the launch without vouching for its ops.
+        let held: SmallVec<[_; 8]> = streams
+            .map(|stream| stream.state.hold_off_events())
+            .collect();
         let launched = launch();
+        self.members.iter().for_each(Member::count);
+        drop(held);
         if let Err(error) = &launched {
             // Some ranks' parts may be running, and would wait for the others for ever.
             scripts

@@ -120,6 +120,11 @@ impl StreamState {
         Ok(marked)
     }
 
+    /// No event is recorded here until the result is dropped.
+    pub fn hold_off_events(&self) -> impl Sized {
+        lock(&self.trail)
+    }
+
     /// An event recorded during a graph capture can never be queried.
     pub fn is_capturing(&self) -> Result<bool> {
         let mut status = cudaStreamCaptureStatusNone;
