@@ -33,14 +33,20 @@ struct EventState {
 /// of which holds the marker of one.
 const SPARES: usize = 128;
 
-/// A stream's dropped events, so that recording allocates nothing once a loop has warmed up.
+/// A stream's dropped events.
 #[derive(Default)]
-pub(super) struct Spares(Mutex<VecDeque<Arc<EventState>>>);
+pub(super) struct Spares {
+    /// So that recording allocates nothing once a loop has warmed up.
+    idle: Mutex<VecDeque<Arc<EventState>>>,
+    /// The first that was dropped with its clock running. Later waits keep that clock, or a loop
+    /// that polls a new event each time would never time out.
+    abandoned: Mutex<Option<Arc<EventState>>>,
+}
 
 impl Spares {
     /// The oldest whose marker is no longer needed either.
     fn take(&self) -> Option<Arc<EventState>> {
-        let mut spares = lock(&self.0);
+        let mut spares = lock(&self.idle);
         let is_free = |spare: &Arc<EventState>| {
             Arc::strong_count(spare) == 1 && Arc::strong_count(&spare.marker) == 1
         };
@@ -50,11 +56,21 @@ impl Spares {
     }
 
     fn keep(&self, spare: Arc<EventState>) {
-        let mut spares = lock(&self.0);
+        let mut spares = lock(&self.idle);
         if spares.len() == SPARES {
             spares.pop_front();
         }
         spares.push_back(spare);
+    }
+
+    fn advance_abandoned(&self) -> Result<()> {
+        let mut abandoned = lock(&self.abandoned);
+        if let Some(event) = &*abandoned
+            && event.advance()?
+        {
+            *abandoned = None;
+        }
+        Ok(())
     }
 }
 
@@ -136,39 +152,16 @@ impl Event {
         poll_for(limit, || self.is_done())
     }
 
-    /// Confirms, fails or times each pending collective. Returns whether the stream has passed the
-    /// event and each of them has its verdict.
+    /// [`EventState::advance`], also for an earlier wait on the stream that was given up.
     fn advance(&self) -> Result<bool> {
-        self.0.marker.context().libs.epoch.check()?;
-        let pending = &self.0.pending;
-        // The order matters: a communicator is marked before its kernels are stopped, so only a
-        // mark that is read after the marker was reached can be trusted.
-        if self.0.marker.is_reached()? {
-            return Ok(pending.iter().filter(|pending| !pending.settle()).count() == 0);
+        let settled = self.0.advance()?;
+        if !settled
+            && self.follows_unwatched()
+            && let Some(spares) = self.0.spares.upgrade()
+        {
+            spares.advance_abandoned()?;
         }
-        if !pending.is_empty() {
-            let stalled = self.stalled_for();
-            // Stopping the first may be all that the later ones need, so each gets its own time.
-            if pending
-                .iter()
-                .any(|pending| pending.time_out_after(stalled))
-            {
-                *lock(&self.0.progress) = None;
-            }
-        }
-        Ok(false)
-    }
-
-    fn stalled_for(&self) -> Duration {
-        let confirmed = self.0.pending.iter().map(Pending::progress).sum();
-        let mut progress = lock(&self.0.progress);
-        match *progress {
-            Some((before, since)) if before == confirmed => since.elapsed(),
-            _ => {
-                *progress = Some((confirmed, Instant::now()));
-                Duration::ZERO
-            }
-        }
+        Ok(settled)
     }
 
     /// Waits until the stream has passed the event, whether or not its collectives succeed.
@@ -187,7 +180,7 @@ impl Event {
                 return Ok(false);
             };
             // Collectives that have not failed are still on their own clocks.
-            if self.0.pending.iter().any(Pending::is_timed_by_waiter) {
+            if self.follows_unwatched() {
                 failed_at = None;
             } else if failed_at.get_or_insert_with(Instant::now).elapsed() >= limit {
                 let message = format!(
@@ -201,7 +194,7 @@ impl Event {
     }
 
     pub(crate) fn follows_unwatched(&self) -> bool {
-        self.0.pending.iter().any(Pending::is_timed_by_waiter)
+        self.0.follows_unwatched()
     }
 
     pub(crate) fn device(&self) -> &Device {
@@ -217,12 +210,62 @@ impl Event {
     }
 }
 
+impl EventState {
+    /// Confirms, fails or times each pending collective. Returns whether the stream has passed the
+    /// event and each of them has its verdict.
+    fn advance(&self) -> Result<bool> {
+        self.marker.context().libs.epoch.check()?;
+        let pending = &self.pending;
+        // The order matters: a communicator is marked before its kernels are stopped, so only a
+        // mark that is read after the marker was reached can be trusted.
+        if self.marker.is_reached()? {
+            return Ok(pending.iter().filter(|pending| !pending.settle()).count() == 0);
+        }
+        if !pending.is_empty() {
+            let stalled = self.stalled_for();
+            // Stopping the first may be all that the later ones need, so each gets its own time.
+            if pending
+                .iter()
+                .any(|pending| pending.time_out_after(stalled))
+            {
+                *lock(&self.progress) = None;
+            }
+        }
+        Ok(false)
+    }
+
+    fn stalled_for(&self) -> Duration {
+        let confirmed = self.pending.iter().map(Pending::progress).sum();
+        let mut progress = lock(&self.progress);
+        match *progress {
+            Some((before, since)) if before == confirmed => since.elapsed(),
+            _ => {
+                *progress = Some((confirmed, Instant::now()));
+                Duration::ZERO
+            }
+        }
+    }
+
+    fn follows_unwatched(&self) -> bool {
+        self.pending.iter().any(Pending::is_timed_by_waiter)
+    }
+}
+
 impl Drop for Event {
     fn drop(&mut self) {
-        if let Some(state) = Arc::get_mut(&mut self.0)
-            && state.marker.context().libs.epoch.is_current()
-            && let Some(spares) = state.spares.upgrade()
-        {
+        let Some(state) = Arc::get_mut(&mut self.0) else {
+            return;
+        };
+        let is_current = state.marker.context().libs.epoch.is_current();
+        let Some(spares) = state.spares.upgrade().filter(|_| is_current) else {
+            return;
+        };
+        let has_clock = lock(&state.progress).is_some() && state.follows_unwatched();
+        let mut abandoned = lock(&spares.abandoned);
+        abandoned.take_if(|earlier| !earlier.follows_unwatched());
+        if has_clock && abandoned.is_none() {
+            *abandoned = Some(self.0.clone());
+        } else {
             state.pending.clear();
             state.progress = Mutex::default();
             spares.keep(self.0.clone());
