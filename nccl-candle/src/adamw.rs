@@ -1,3 +1,4 @@
+use std::any::Any;
 use std::collections::HashSet;
 use std::fmt;
 use std::path::Path;
@@ -5,15 +6,15 @@ use std::path::Path;
 use candle_core::backprop::GradStore;
 use candle_core::{Device, Result, Tensor, Var};
 use candle_nn::{Optimizer, VarMap};
-use nccl::{Communicator, Config, Runtime};
+use nccl::Config;
 use nccl_train::{AdamW, AdamWConfig, Metrics, SyncConfig};
 
 use crate::error::{InCandle, invalid};
 use crate::norm::check_max_norm;
 use crate::port::Contents;
-use crate::sync::{Buckets, gpu_of};
+use crate::sync::{Buckets, Nccl};
 use crate::variables::{self, Named};
-use crate::{GradientSynchronizer, Nccl};
+use crate::{GradientSynchronizer, connect};
 
 /// AdamW as in PyTorch, on the mean of all ranks' gradients. All ranks must take each step.
 ///
@@ -22,6 +23,11 @@ use crate::{GradientSynchronizer, Nccl};
 /// while the gradients travel, the step fails before it changes a variable.
 ///
 /// With [`SyncConfig::sharded`], each rank keeps only its part of the moments.
+///
+/// # Errors
+///
+/// A step fails as [`accumulate`](Self::accumulate) does, if a rank is lost or late, and for a
+/// learning rate that [`AdamW::set_learning_rate`] refuses.
 pub struct DistributedAdamW {
     adamw: AdamW,
     buckets: Buckets,
@@ -33,7 +39,8 @@ pub struct DistributedAdamW {
     max_norm: Option<f64>,
 }
 
-/// What [`Optimizer::new`] needs to make a [`DistributedAdamW`].
+/// What [`Optimizer::new`] needs to make a [`DistributedAdamW`] of only some variables. That fails as
+/// [`DistributedAdamW::for_var_map`] does, and for a variable that has no name.
 pub struct DistributedAdamWConfig {
     names: VarMap,
     sync: Box<dyn GradientSynchronizer>,
@@ -78,7 +85,11 @@ impl DistributedAdamW {
         &mut *self.sync
     }
 
-    /// Has each step scale the gradients down to a norm of `max`, which must be above zero.
+    /// Has each step scale the gradients down to a norm of `max`, or with `None` leave them.
+    ///
+    /// # Errors
+    ///
+    /// Unless `max` is above zero.
     pub fn set_max_norm(&mut self, max: Option<f64>) -> Result<()> {
         max.map_or(Ok(()), check_max_norm)?;
         self.max_norm = max;
@@ -87,16 +98,29 @@ impl DistributedAdamW {
 
     /// Adds a micro-batch's gradients to those of the next step. On NCCL it sends nothing; with
     /// another back end all ranks must call it.
+    ///
+    /// # Errors
+    ///
+    /// For a gradient whose shape is not its variable's; then none is added. Without NCCL, also as
+    /// [`GradientSynchronizer::synchronize`] does.
     pub fn accumulate(&mut self, grads: &GradStore) -> Result<()> {
         self.add(grads, false)
     }
 
     /// The norm of the last step's mean gradients, before clipping. It is the same on all ranks.
+    ///
+    /// # Errors
+    ///
+    /// If no step has been taken, or the last one failed.
     pub fn gradient_norm(&mut self) -> Result<f64> {
         self.buckets.sync.norm().in_candle()
     }
 
     /// What the steps' communication has cost, if the back end is NCCL.
+    ///
+    /// # Errors
+    ///
+    /// If a step has failed.
     pub fn metrics(&self) -> Result<Option<Metrics>> {
         let metrics = self
             .averaged_first
@@ -107,6 +131,11 @@ impl DistributedAdamW {
 
     /// Has rank 0 write the state to a safetensors file, as [`AdamW::save`] does. All ranks must
     /// call it. The variables are not part of it: use `VarMap::save`.
+    ///
+    /// # Errors
+    ///
+    /// On every rank, if the file cannot be written; training can go on. Also if a rank is lost or
+    /// late.
     pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let writes = self.averaged_first.is_none() || self.sync.rank() == 0;
         let saved = if writes {
@@ -119,6 +148,11 @@ impl DistributedAdamW {
 
     /// Reads what [`save`](Self::save) wrote, with any back end and number of ranks, as
     /// [`AdamW::load`] does. All ranks must call it. Without NCCL, each reads the file itself.
+    ///
+    /// # Errors
+    ///
+    /// On every rank, and with nothing changed, if the file is missing, damaged, of a later version
+    /// or of other variables. Also if a rank is lost or late.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
         // Into a new one, so that no rank changes unless all could read the file.
         let sync = &mut self.buckets.sync;
@@ -184,10 +218,10 @@ impl Optimizer for DistributedAdamW {
             );
             return Err(invalid(message));
         }
-        let (buckets, averaged_first) = match sync.as_nccl() {
-            Some(nccl) => (nccl.buckets_for(variables, None)?, None),
+        let (buckets, averaged_first) = match (&*sync as &dyn Any).downcast_ref::<Nccl>() {
+            Some(nccl) => (nccl.buckets_for(variables)?, None),
             None => (
-                alone(&variables, sync.world_size())?.buckets_for(variables, None)?,
+                alone(&variables, sync.world_size())?.buckets_for(variables)?,
                 Some(names),
             ),
         };
@@ -235,20 +269,17 @@ impl Optimizer for DistributedAdamW {
 /// A communicator of one for the arithmetic, so that every back end has the same, and one kind of
 /// state file. Only a single rank on a GPU needs NCCL for it.
 fn alone(variables: &[Named], ranks: usize) -> Result<Nccl> {
-    let gpu = variables.iter().find_map(|(_, var)| gpu_of(var.device()));
-    let device = match gpu.filter(|_| ranks == 1) {
-        Some(gpu) => Runtime::cuda().and_then(|runtime| runtime.device(gpu)),
-        None => Runtime::emulated(1).and_then(|runtime| runtime.device(0)),
-    };
-    let comms = device.and_then(|device| Communicator::init_all(&[device], &Config::default()));
-    Nccl::new(comms.in_candle()?.remove(0), &SyncConfig::default())
+    let mut devices = variables.iter().map(|(_, var)| var.device());
+    let gpu = devices.find(|device| ranks == 1 && device.is_cuda());
+    let device = gpu.cloned().unwrap_or(Device::Cpu);
+    let comm = connect::threads(&[device], None, &Config::default())?.remove(0);
+    Nccl::new(comm, &SyncConfig::default())
 }
 
 impl fmt::Debug for DistributedAdamW {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("DistributedAdamW")
-            .field("rank", &self.sync.rank())
-            .field("world_size", &self.sync.world_size())
+            .field("sync", &self.sync)
             .field("learning_rate", &self.learning_rate)
             .finish_non_exhaustive()
     }
@@ -257,6 +288,7 @@ impl fmt::Debug for DistributedAdamW {
 impl fmt::Debug for DistributedAdamWConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("DistributedAdamWConfig")
+            .field("sync", &self.sync)
             .field("settings", &self.settings)
             .finish_non_exhaustive()
     }

@@ -3,56 +3,110 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use candle_core::shape::Dim;
 use candle_core::{DType, Device, Result, Shape, Tensor};
-use nccl::{Communicator, DynSlice, DynSliceMut, Op, ReduceOp, Stream, group};
+use nccl::{Communicator, Config, DynSlice, DynSliceMut, Op, ReduceOp, Stream, group};
+use nccl_launch::Job;
 
+use crate::connect;
 use crate::error::{InCandle, invalid};
 use crate::port::format::{blank, data_type};
 use crate::port::{Contents, Port};
 
 /// A communicator's collectives, on tensors. All ranks must make the same calls, each on its own
-/// thread, with tensors of the same shape and type. Results have no gradient.
+/// thread, with tensors of the same shape and type. Results have no gradient. A clone is the same
+/// rank, for a layer of a model to keep.
 ///
 /// A contiguous CUDA tensor is used where it is, on candle's stream, and the call does not wait.
 /// candle cannot tell that a collective failed, so call [`synchronize`](Self::synchronize) before
 /// you trust a download. Any other tensor is copied through a device buffer that is reused, and
 /// the call waits for its result; one that has none, such as `send`, does not wait.
 ///
-/// Calls fail as [`Op::enqueue`] and [`Event::wait`](nccl::Event::wait) do. NCCL has no `I16`, `F4`,
-/// `F6` or `F8E8M0`: those can be moved, but not reduced.
+/// # Errors
+///
+/// Every collective fails as [`Op::enqueue`] and [`Event::wait`](nccl::Event::wait) do: for a root
+/// or peer that is no rank, and when a rank is lost or late. It refuses a CUDA tensor without the
+/// `cuda` feature, and a part of a tensor of `F4` or `F6`. NCCL has none of those types, nor `I16`
+/// or `F8E8M0`: they can be moved, but not reduced.
+///
+/// # Examples
 ///
 /// ```
-/// # use candle_core::{Device, Tensor};
-/// # use nccl::{Communicator, Config, ReduceOp::Sum, Runtime};
-/// # let comm = Communicator::init_all(&Runtime::emulated(1)?.devices(), &Config::default())?.remove(0);
-/// let collectives = nccl_candle::Collectives::new(comm)?;
-/// let partial = Tensor::new(&[[1f32, 2.]], &Device::Cpu)?;
-/// assert_eq!(collectives.all_reduce(&partial, Sum)?.to_vec2::<f32>()?, [[1., 2.]]);
-/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// use candle_core::{Device::Cpu, Tensor};
+/// use nccl::{Config, ReduceOp::Sum};
+/// use nccl_candle::{Collectives, on_threads};
+///
+/// let ranks = Collectives::for_devices(&[Cpu, Cpu], &Config::default())?;
+/// let sums = on_threads(&ranks, |collectives| {
+///     let partial = Tensor::new(&[1., collectives.rank() as f32], &Cpu)?;
+///     collectives.all_reduce(&partial, Sum)?.to_vec1::<f32>()
+/// })?;
+/// assert_eq!(sums, [[2., 1.], [2., 1.]]);
+/// # Ok::<(), candle_core::Error>(())
 /// ```
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Collectives {
     comm: Arc<Communicator>,
     /// For inputs and for outputs.
-    ports: Mutex<[Port; 2]>,
+    ports: Arc<Mutex<[Port; 2]>>,
 }
 
 impl Collectives {
-    /// Takes a communicator. For CUDA tensors, make it with
-    /// [`watch_each_op`](nccl::Config::watch_each_op), so that a stuck op is stopped at its deadline
-    /// even while you wait inside candle.
-    pub fn new(comm: impl Into<Arc<Communicator>>) -> Result<Self> {
+    /// A rank for each of `devices`, in order, to be run by [`on_threads`](crate::on_threads). CUDA
+    /// devices get NCCL, and others its emulator; `Device::Cpu` may repeat. It turns on
+    /// [`Config::watch_each_op`], so that a stuck op is stopped even while you wait inside candle.
+    ///
+    /// # Errors
+    ///
+    /// For no devices or over 1,024, a GPU twice, or GPUs beside CPUs, or as
+    /// [`Communicator::init_all`] fails.
+    pub fn for_devices(devices: &[Device], config: &Config) -> Result<Vec<Self>> {
+        let comms = connect::threads(devices, None, config)?;
+        comms.into_iter().map(Self::for_communicator).collect()
+    }
+
+    /// This process's rank of `job`, with [`Config::watch_each_op`] turned on. All ranks must call
+    /// it. For CUDA tensors, use the GPU whose ordinal is that of [`Job::device`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`Job::communicator`].
+    #[track_caller]
+    pub fn for_job(job: &Job, config: &Config) -> Result<Self> {
+        Self::for_communicator(connect::process(job, config)?)
+    }
+
+    /// The rank of a communicator of your own, such as an axis of a mesh. For CUDA tensors, make it
+    /// with [`Config::watch_each_op`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`Stream::new`].
+    pub fn for_communicator(comm: impl Into<Arc<Communicator>>) -> Result<Self> {
         let comm = comm.into();
         let stream = Stream::new(comm.device()).in_candle()?;
-        let ports = Mutex::new([Port::new(&stream)?, Port::new(&stream)?]);
+        let ports = Arc::new(Mutex::new([Port::new(&stream)?, Port::new(&stream)?]));
         Ok(Self { comm, ports })
     }
 
-    /// The communicator, for its rank, its size and all else.
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.comm.rank()
+    }
+
+    /// The number of ranks.
+    pub fn world_size(&self) -> usize {
+        self.comm.size()
+    }
+
+    /// The communicator, to split, abort or profile it.
     pub fn communicator(&self) -> &Arc<Communicator> {
         &self.comm
     }
 
     /// `tensor` reduced over all ranks.
+    ///
+    /// # Errors
+    ///
+    /// For a type that NCCL cannot reduce, and as [every collective](Self#errors) does.
     #[track_caller]
     pub fn all_reduce(&self, tensor: &Tensor, op: ReduceOp) -> Result<Tensor> {
         expect_reducible(tensor)?;
@@ -61,7 +115,11 @@ impl Collectives {
         })
     }
 
-    /// Reduces a contiguous `tensor` over all ranks into itself, and so into every alias of it.
+    /// Reduces `tensor` over all ranks into itself, and so into every alias of it.
+    ///
+    /// # Errors
+    ///
+    /// For a tensor that is not contiguous, and as [`all_reduce`](Self::all_reduce) does.
     #[track_caller]
     pub fn all_reduce_in_place(&self, tensor: &Tensor, op: ReduceOp) -> Result<()> {
         expect_reducible(tensor)?;
@@ -69,6 +127,10 @@ impl Collectives {
     }
 
     /// The root's `tensor`. The others' give only the shape, type and device.
+    ///
+    /// # Errors
+    ///
+    /// As [every collective](Self#errors) does.
     #[track_caller]
     pub fn broadcast(&self, tensor: &Tensor, root: usize) -> Result<Tensor> {
         self.map(tensor, tensor.shape().clone(), |comm, src, dst| {
@@ -76,13 +138,21 @@ impl Collectives {
         })
     }
 
-    /// Overwrites a contiguous `tensor`, and so every alias of it, with the root's.
+    /// Overwrites `tensor`, and so every alias of it, with the root's.
+    ///
+    /// # Errors
+    ///
+    /// For a tensor that is not contiguous, and as [every collective](Self#errors) does.
     #[track_caller]
     pub fn broadcast_in_place(&self, tensor: &Tensor, root: usize) -> Result<()> {
         self.update(tensor, |comm, buffer| comm.broadcast_in_place(buffer, root))
     }
 
     /// On the root, `tensor` reduced over all ranks.
+    ///
+    /// # Errors
+    ///
+    /// For a type that NCCL cannot reduce, and as [every collective](Self#errors) does.
     #[track_caller]
     pub fn reduce(&self, tensor: &Tensor, op: ReduceOp, root: usize) -> Result<Option<Tensor>> {
         expect_reducible(tensor)?;
@@ -99,6 +169,10 @@ impl Collectives {
     }
 
     /// All ranks' tensors, joined along `dim` in rank order. Any `dim` but 0 costs a copy.
+    ///
+    /// # Errors
+    ///
+    /// If there is no dimension `dim`, and as [every collective](Self#errors) does.
     #[track_caller]
     pub fn all_gather(&self, tensor: &Tensor, dim: impl Dim) -> Result<Tensor> {
         let (ranks, dim) = (
@@ -113,8 +187,13 @@ impl Collectives {
         recut(&stacked, ranks, 0, dim)
     }
 
-    /// This rank's part, along `dim`, of `tensor` reduced over all ranks. The number of ranks must
-    /// divide that dimension. Any `dim` but 0 costs a copy.
+    /// This rank's part, along `dim`, of `tensor` reduced over all ranks. Any `dim` but 0 costs a
+    /// copy.
+    ///
+    /// # Errors
+    ///
+    /// Unless there is a dimension `dim` that the number of ranks divides, and as
+    /// [`all_reduce`](Self::all_reduce) does.
     #[track_caller]
     pub fn reduce_scatter(&self, tensor: &Tensor, dim: impl Dim, op: ReduceOp) -> Result<Tensor> {
         expect_reducible(tensor)?;
@@ -130,8 +209,12 @@ impl Collectives {
         })
     }
 
-    /// Sends each rank its part of `tensor` along dimension 0, which the number of ranks must
-    /// divide, and returns the parts that came, in rank order.
+    /// Sends each rank its part of `tensor` along dimension 0, and returns the parts that came, in
+    /// rank order.
+    ///
+    /// # Errors
+    ///
+    /// Unless the number of ranks divides dimension 0, and as [every collective](Self#errors) does.
     #[track_caller]
     pub fn all_to_all(&self, tensor: &Tensor) -> Result<Tensor> {
         let parts = recut(tensor, self.comm.size(), 0, 0)?;
@@ -142,12 +225,20 @@ impl Collectives {
 
     /// Sends `tensor` to another rank, which must [`recv`](Self::recv) that shape and type. Two
     /// ranks that both send first block each other: use [`send_recv`](Self::send_recv).
+    ///
+    /// # Errors
+    ///
+    /// As [every collective](Self#errors) does.
     #[track_caller]
     pub fn send(&self, tensor: &Tensor, peer: usize) -> Result<()> {
         self.offer(tensor, |comm, src| comm.send(src, peer))
     }
 
     /// The tensor that `peer` sends next, which must have this shape and type.
+    ///
+    /// # Errors
+    ///
+    /// For a shape that fits in no memory, and as [every collective](Self#errors) does.
     #[track_caller]
     pub fn recv(
         &self,
@@ -168,6 +259,10 @@ impl Collectives {
     }
 
     /// Sends `tensor` to rank `to`, and at the same time receives one like it from rank `from`.
+    ///
+    /// # Errors
+    ///
+    /// As [every collective](Self#errors) does.
     #[track_caller]
     pub fn send_recv(&self, tensor: &Tensor, to: usize, from: usize) -> Result<Tensor> {
         let site = Location::caller();
@@ -180,6 +275,10 @@ impl Collectives {
     }
 
     /// Waits until every rank has called this.
+    ///
+    /// # Errors
+    ///
+    /// If a rank is lost or late.
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
         self.comm
@@ -188,8 +287,11 @@ impl Collectives {
             .in_candle()
     }
 
-    /// Waits, under the communicator's timeout, for this thread's collectives, and fails if the
-    /// communicator has.
+    /// Waits, under the communicator's timeout, for this thread's collectives.
+    ///
+    /// # Errors
+    ///
+    /// The communicator's failure, if it has one. Results since the last `Ok` may then be garbage.
     pub fn synchronize(&self) -> Result<()> {
         self.ports().iter().try_for_each(Port::synchronize)?;
         self.comm.check().in_candle()

@@ -29,26 +29,37 @@
 //! ```
 //!
 //! With any other optimiser, call [`GradientSynchronizer::synchronize`] before its step. For tensor
-//! or pipeline parallelism, see [`Collectives`]. Errors are candle's; [`nccl_cause`] looks inside.
+//! or pipeline parallelism, [`ShardReader`] loads a rank's part of a model, and [`Collectives`] joins
+//! the ranks' results. Errors are candle's; [`nccl_cause`] looks inside.
+//!
+//! The `cuda` feature, for tensors on GPUs, is type-checked but has never run.
+
+#![warn(
+    missing_debug_implementations,
+    clippy::missing_errors_doc,
+    clippy::missing_panics_doc
+)]
+#![deny(unsafe_code)]
 
 mod adamw;
 mod collectives;
+mod connect;
 mod error;
 mod norm;
 mod port;
 mod shard;
+mod shard_reader;
 mod sync;
+mod threads;
 mod variables;
 
 pub use adamw::{DistributedAdamW, DistributedAdamWConfig};
 pub use collectives::Collectives;
 pub use error::nccl_cause;
-pub use nccl_train::{AdamWConfig, Compression, Metrics, SyncConfig};
+pub use nccl_train::{AdamWConfig, Compression, Density, Metrics, SyncConfig};
 pub use norm::{clip_gradient_norm, gradient_norm};
 pub use port::recover;
 pub use shard::{shard, shard_range};
-pub use sync::{Backend, CpuStaging, Distributed, GradientSynchronizer, Nccl, Single};
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/candle.md")]
-struct Manual;
+pub use shard_reader::ShardReader;
+pub use sync::{Backend, Distributed, GradientSynchronizer};
+pub use threads::on_threads;

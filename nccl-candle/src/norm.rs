@@ -9,6 +9,10 @@ use crate::variables;
 
 /// The L2 norm of the gradients of `vars`. After a synchronisation it is the same on every rank,
 /// so that all can skip a step whose norm is not finite.
+///
+/// # Errors
+///
+/// If a gradient is on a device that cannot sum in `f64`, or a thread panicked while it held `vars`.
 pub fn gradient_norm(vars: &VarMap, grads: &GradStore) -> Result<f64> {
     let mut squares = 0.0;
     for (_, var) in variables::trainable(vars)? {
@@ -25,7 +29,7 @@ pub fn gradient_norm(vars: &VarMap, grads: &GradStore) -> Result<f64> {
 ///
 /// # Errors
 ///
-/// Unless `max` is above zero.
+/// Unless `max` is above zero, and as [`gradient_norm`] does.
 pub fn clip_gradient_norm(vars: &VarMap, grads: &mut GradStore, max: f64) -> Result<f64> {
     check_max_norm(max)?;
     let norm = gradient_norm(vars, grads)?;

@@ -25,6 +25,10 @@ pub fn shard_range(len: usize, rank: usize, world_size: usize) -> Result<Range<u
 
 /// The rows of `samples` in this rank's [`shard_range`], without a copy. To shuffle, permute the
 /// rows alike on every rank first.
+///
+/// # Errors
+///
+/// For a scalar, and unless `rank < world_size`.
 pub fn shard(samples: &Tensor, rank: usize, world_size: usize) -> Result<Tensor> {
     let rows = shard_range(samples.dim(0)?, rank, world_size)?;
     samples.narrow(0, rows.start, rows.len())

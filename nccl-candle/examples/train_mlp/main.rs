@@ -4,9 +4,12 @@
 //!     nccl-rs run -n 4 -- target/release/examples/train_mlp --data digits.safetensors
 //!
 //! Tensors are on the CPU, or with `--features cuda` on a GPU per rank.
+#![forbid(unsafe_code)]
 
 mod inputs;
 mod model;
+#[path = "../support/mod.rs"]
+mod support;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -55,12 +58,7 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    let Err(error) = run(&Args::parse()) else {
-        return ExitCode::SUCCESS;
-    };
-    // One write, as the ranks may share a pipe.
-    let _ = io::stderr().write_all(format!("Error: {error:#}\n").as_bytes());
-    ExitCode::FAILURE
+    support::exit_code(run(&Args::parse()))
 }
 
 fn run(args: &Args) -> Result<()> {
@@ -72,21 +70,17 @@ fn run(args: &Args) -> Result<()> {
     let sync = SyncConfig::default()
         .compression(args.compression)
         .sharded(args.sharded);
-    let distributed = Distributed::default().backend(args.backend).sync(sync);
+    let distributed = Distributed::default()
+        .backend(args.backend)
+        .sync_config(sync);
 
     let Some(ranks) = args.ranks else {
         let job = Job::from_env()?;
         let device = Device::cuda_if_available(job.device().ordinal())?;
         let trained = train(args, &inputs, &device, distributed.for_job(&job)?);
-        return report(job.verdict(trained.map_err(|error| format!("{error:#}")))?);
+        return report(job.verdict(trained)?);
     };
-    let launched = Job::builder().join_without_device()?.size();
-    ensure!(
-        launched == 1,
-        "--ranks makes threads, but a launcher has started {launched} ranks already"
-    );
-    let devices = (0..ranks.into()).map(Device::cuda_if_available);
-    let devices = devices.collect::<Result<Vec<_>, _>>()?;
+    let devices = support::thread_devices(ranks)?;
     let syncs = distributed.for_devices(&devices)?;
     let outcomes = thread::scope(|scope| {
         let inputs = &inputs;

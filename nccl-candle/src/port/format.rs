@@ -42,13 +42,15 @@ pub(crate) fn size_in_bytes(shape: &Shape, dtype: DType) -> Result<usize> {
     Ok(bits.ok_or_else(too_large)?.div_ceil(8))
 }
 
+/// The index of the first element of a contiguous tensor.
+pub(super) fn contiguous_start(layout: &Layout) -> Result<usize> {
+    let start = layout.contiguous_offsets().map(|(start, _)| start);
+    start.ok_or_else(|| invalid("a tensor that is changed in place must be contiguous"))
+}
+
 /// Where a tensor lies in a storage of `storage` bytes.
 pub(super) fn byte_range(layout: &Layout, dtype: DType, storage: usize) -> Result<Range<usize>> {
-    let Some((first, _)) = layout.contiguous_offsets() else {
-        return Err(invalid(
-            "a tensor that is changed in place must be contiguous",
-        ));
-    };
+    let first = contiguous_start(layout)?;
     let len = size_in_bytes(layout.shape(), dtype)?;
     if len == 0 {
         return Ok(0..0);

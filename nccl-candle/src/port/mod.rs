@@ -1,6 +1,7 @@
 //! How tensors become device views: as they are on a GPU, and through a reused buffer otherwise.
 
 #[cfg(feature = "cuda")]
+#[allow(unsafe_code)]
 mod cuda;
 pub(crate) mod format;
 pub(crate) mod host;
@@ -76,10 +77,8 @@ impl Port {
         contents: Contents,
         write: impl FnOnce(Vec<DynSliceMut<'_>>) -> Result<()>,
     ) -> Result<()> {
-        if !tensors.iter().all(|tensor| tensor.is_contiguous()) {
-            return Err(invalid(
-                "a tensor that is changed in place must be contiguous",
-            ));
+        for tensor in tensors {
+            format::contiguous_start(tensor.layout())?;
         }
         if self.are_resident(tensors)? {
             #[cfg(feature = "cuda")]

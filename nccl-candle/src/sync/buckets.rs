@@ -1,11 +1,9 @@
-use std::sync::Arc;
-
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor};
-use nccl::{Communicator, Stream};
 use nccl_train::{GradientSync, Parameter, SyncConfig};
 
 use super::gradient_of;
+use crate::Collectives;
 use crate::error::{InCandle, invalid};
 use crate::port::format::{blank, data_type};
 use crate::port::{Contents, Port};
@@ -21,8 +19,7 @@ pub(crate) struct Buckets {
 impl Buckets {
     /// All ranks must call it.
     pub fn new(
-        comm: Arc<Communicator>,
-        stream: &Stream,
+        collectives: &Collectives,
         variables: Vec<Named>,
         config: &SyncConfig,
     ) -> Result<Self> {
@@ -37,9 +34,10 @@ impl Buckets {
             .iter()
             .map(parameter)
             .collect::<Result<Vec<_>>>()?;
+        let (comm, stream) = (collectives.communicator().clone(), collectives.stream());
         Ok(Self {
-            sync: GradientSync::new(comm, stream, parameters, config).in_candle()?,
-            port: Port::new(stream)?,
+            sync: GradientSync::new(comm, &stream, parameters, config).in_candle()?,
+            port: Port::new(&stream)?,
             variables,
         })
     }

@@ -12,44 +12,26 @@ use crate::error::{InCandle, invalid};
 use crate::variables::Named;
 use crate::{Collectives, variables};
 
-/// A synchroniser on a communicator, with `nccl-train`'s buckets and compression. CUDA tensors stay
-/// on their GPU. Its first [`synchronize`](GradientSynchronizer::synchronize) fixes the variables.
-pub struct Nccl {
+/// [`Backend::Nccl`](super::Backend::Nccl).
+pub(crate) struct Nccl {
     collectives: Collectives,
     config: SyncConfig,
+    /// Made by the first `synchronize`.
     buckets: Option<Buckets>,
 }
 
 impl Nccl {
-    /// A synchroniser on a communicator of your own, such as the data axis of a mesh.
     pub fn new(comm: impl Into<Arc<Communicator>>, config: &SyncConfig) -> Result<Self> {
         Ok(Self {
-            collectives: Collectives::new(comm)?,
+            collectives: Collectives::for_communicator(comm)?,
             config: config.clone(),
             buckets: None,
         })
     }
 
-    /// Other collectives on the same communicator.
-    pub fn collectives(&self) -> &Collectives {
-        &self.collectives
-    }
-
-    /// What the synchronisations have cost, once there has been one.
-    pub fn metrics(&self) -> Result<Option<Metrics>> {
-        let metrics = self.buckets.as_ref().map(|buckets| buckets.sync.metrics());
-        metrics.transpose().in_candle()
-    }
-
-    pub(crate) fn buckets_for(
-        &self,
-        variables: Vec<Named>,
-        sharded: Option<bool>,
-    ) -> Result<Buckets> {
-        let config = self.config.clone();
-        let config = sharded.into_iter().fold(config, SyncConfig::sharded);
-        let comm = self.collectives.communicator().clone();
-        Buckets::new(comm, &self.collectives.stream(), variables, &config)
+    /// For an optimiser, which may be sharded.
+    pub fn buckets_for(&self, variables: Vec<Named>) -> Result<Buckets> {
+        Buckets::new(&self.collectives, variables, &self.config)
     }
 
     /// NCCL would overrun the shorter of two tensors that differ.
@@ -69,11 +51,11 @@ impl Nccl {
 
 impl GradientSynchronizer for Nccl {
     fn rank(&self) -> usize {
-        self.collectives.communicator().rank()
+        self.collectives.rank()
     }
 
     fn world_size(&self) -> usize {
-        self.collectives.communicator().size()
+        self.collectives.world_size()
     }
 
     #[track_caller]
@@ -112,10 +94,12 @@ impl GradientSynchronizer for Nccl {
                 let message = "these are not the variables of the first call; use a synchroniser for each VarMap";
                 return Err(invalid(message));
             }
-            // Every rank needs all of each gradient.
-            None => self
-                .buckets
-                .insert(self.buckets_for(variables.clone(), Some(false))?),
+            None => {
+                // Every rank needs all of each gradient.
+                let config = self.config.clone().sharded(false);
+                let buckets = Buckets::new(&self.collectives, variables.clone(), &config)?;
+                self.buckets.insert(buckets)
+            }
         };
         buckets.add(grads, true)?;
         for ((_, var), grad) in variables.iter().zip(buckets.gradients()?) {
@@ -145,8 +129,13 @@ impl GradientSynchronizer for Nccl {
         mean.to_dtype(tensor.dtype())
     }
 
-    fn as_nccl(&self) -> Option<&Nccl> {
-        Some(self)
+    fn collectives(&self) -> Option<&Collectives> {
+        Some(&self.collectives)
+    }
+
+    fn metrics(&self) -> Result<Option<Metrics>> {
+        let metrics = self.buckets.as_ref().map(|buckets| buckets.sync.metrics());
+        metrics.transpose().in_candle()
     }
 }
 

@@ -4,10 +4,9 @@ use candle_nn::VarMap;
 
 use super::{GradientSynchronizer, check_root, expect_float};
 
-/// The synchroniser of a job of one rank, whose gradients are their own mean. It loads no library.
-#[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct Single;
+/// [`Backend::Single`](super::Backend::Single).
+#[derive(Debug)]
+pub(super) struct Single;
 
 impl GradientSynchronizer for Single {
     fn rank(&self) -> usize {

@@ -15,12 +15,8 @@ use crate::error::{InCandle, wrap};
 use crate::port::host;
 use crate::{nccl_cause, shard_range, variables};
 
-/// A synchroniser that averages in host memory, and so needs no NCCL and takes tensors on any
-/// device. Threads use channels. Processes use the job's store, which all data passes through: that
-/// suits small models, and a lost process is noticed only at the timeout.
-///
-/// Each rank sums one part of the gradients, in `f64` and in rank order.
-pub struct CpuStaging {
+/// [`Backend::CpuStaging`](super::Backend::CpuStaging).
+pub(super) struct CpuStaging {
     rank: usize,
     ranks: usize,
     /// After a failure, late messages would be taken for those of a later call.
@@ -28,7 +24,7 @@ pub struct CpuStaging {
 }
 
 impl CpuStaging {
-    pub(super) fn for_threads(ranks: usize, timeout: Duration) -> impl Iterator<Item = Self> {
+    pub fn for_threads(ranks: usize, timeout: Duration) -> impl Iterator<Item = Self> {
         let all = Channels::between(ranks, timeout).into_iter().enumerate();
         all.map(move |(rank, mail)| Self {
             rank,
@@ -37,7 +33,7 @@ impl CpuStaging {
         })
     }
 
-    pub(super) fn for_processes(
+    pub fn for_processes(
         store: Store,
         (rank, ranks): (usize, usize),
         all_gather: impl FnOnce(&[u8]) -> nccl::Result<Vec<Vec<u8>>>,

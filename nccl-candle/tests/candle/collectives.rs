@@ -1,5 +1,6 @@
 //! Expected values are made by candle's own operations, from what each rank is known to hold.
 
+use std::panic::catch_unwind;
 use std::time::Duration;
 
 use candle_core::{D, DType, Device, Device::Cpu, Result, Tensor};
@@ -14,12 +15,12 @@ pub fn connect(runtime: &Runtime, config: &Config) -> Vec<Collectives> {
     let comms = Communicator::init_all(&runtime.devices(), config).unwrap();
     comms
         .into_iter()
-        .map(|comm| Collectives::new(comm).unwrap())
+        .map(|comm| Collectives::for_communicator(comm).unwrap())
         .collect()
 }
 
 fn emulated(ranks: usize) -> Vec<Collectives> {
-    connect(&Runtime::emulated(ranks).unwrap(), &Config::default())
+    Collectives::for_devices(&vec![Cpu; ranks], &Config::default()).unwrap()
 }
 
 /// Small integers, which every type holds and sums exactly.
@@ -41,7 +42,7 @@ fn assert_same(actual: Tensor, expected: Tensor) {
 
 /// Every collective, on a view that starts inside its storage.
 pub fn check_all(c: &Collectives, dtype: DType, device: &Device) -> Result<()> {
-    let (rank, ranks) = (c.communicator().rank(), c.communicator().size());
+    let (rank, ranks) = (c.rank(), c.world_size());
     let all: Vec<_> = (0..ranks).map(|rank| held_by(rank, ranks)).collect();
     let stack = Tensor::stack(&all, 0)?;
     let padded = all[rank]
@@ -176,6 +177,32 @@ fn a_missing_rank_is_a_timeout_at_the_callers_line_and_changes_nothing() -> Resu
     expect_error(outcome, Timeout, &[&format!("{}:{line}", file!())]);
     assert_eq!(values(&tensor), [1.0; 4]);
     Ok(())
+}
+
+/// With no deadlines, only the abort can release the other ranks.
+fn with_rank_two_giving_up(give_up: fn() -> Result<()>) -> Result<Vec<()>> {
+    let patient = Config::default().timeout(Duration::MAX);
+    let ranks = Collectives::for_devices(&[Cpu, Cpu, Cpu], &patient)?;
+    nccl_candle::on_threads(&ranks, |c| {
+        c.barrier()?;
+        if c.rank() == 2 {
+            return give_up();
+        }
+        c.all_reduce(&Tensor::new(1f32, &Cpu)?, Sum).map(drop)
+    })
+}
+
+#[test]
+fn a_thread_that_fails_releases_the_others_and_gives_its_own_error() {
+    let error = with_rank_two_giving_up(|| candle_core::bail!("no weights")).unwrap_err();
+    assert!(error.to_string().contains("no weights"), "{error}");
+}
+
+#[test]
+fn a_thread_that_panics_releases_the_others_and_passes_its_panic_on() {
+    let run = || with_rank_two_giving_up(|| panic!("a bug"));
+    let panic = catch_unwind(run).unwrap_err();
+    assert_eq!(panic.downcast_ref(), Some(&"a bug"));
 }
 
 #[test]

@@ -36,7 +36,7 @@ fn adamw_trains_cuda_variables() {
     ] {
         let config = Distributed::default()
             .backend(backend)
-            .sync(SyncConfig::default().sharded(sharded));
+            .sync_config(SyncConfig::default().sharded(sharded));
         on_threads(config.for_devices(&devices).unwrap(), |rank, sync| {
             assert_close(&train(sync, 5, &devices[rank])?, &expected_after(5), 1e-5);
             Ok(())

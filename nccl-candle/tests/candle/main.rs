@@ -1,12 +1,17 @@
-//! Collectives, synchronisers, the optimiser and the example, on CPU tensors unless it says otherwise.
+//! The crate and its examples, on CPU tensors unless it says otherwise.
 
 mod collectives;
 #[cfg(target_os = "linux")]
-mod example;
+mod gpt2;
 #[cfg(feature = "cuda")]
 mod gpu_only;
 mod optimiser;
 #[cfg(target_os = "linux")]
+mod programs;
+#[cfg(target_os = "linux")]
 mod pytorch;
+mod shard_reader;
 mod support;
 mod synchronisers;
+#[cfg(target_os = "linux")]
+mod train_mlp;

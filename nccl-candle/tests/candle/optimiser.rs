@@ -78,7 +78,7 @@ pub fn train(sync: Sync, steps: usize, device: &Device) -> Result<Vec<f64>> {
 }
 
 fn every_setup(count: usize) -> [Vec<Sync>; 4] {
-    let sharded = Distributed::default().sync(SyncConfig::default().sharded(true));
+    let sharded = Distributed::default().sync_config(SyncConfig::default().sharded(true));
     let sharded = sharded.for_devices(&vec![Cpu; count]).unwrap();
     [
         ranks(Backend::Nccl, count),

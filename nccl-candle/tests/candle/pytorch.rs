@@ -1,33 +1,14 @@
 //! `train_mlp` against PyTorch, on scikit-learn's digits.
 
-#[path = "../../../src/cache.rs"]
-mod cache;
-
 use std::path::Path;
-use std::process::Command;
 
-use crate::example::{run, saved};
+use crate::programs;
 use crate::support::assert_close;
+use crate::train_mlp::{run, saved};
 
-/// Runs `pytorch.py` under the PyTorch that `.ci/install-launchers` installs, and returns the
-/// numbers among what it prints.
+/// The numbers among what `pytorch.py` prints.
 fn python(folder: &Path, args: &str) -> Vec<f64> {
-    let output = Command::new(cache::torch_bin().join("python"))
-        .arg(concat!(
-            env!("CARGO_MANIFEST_DIR"),
-            "/tests/candle/pytorch.py"
-        ))
-        .args(args.split(' '))
-        .current_dir(folder)
-        .env("GLOO_SOCKET_IFNAME", "lo")
-        .output()
-        .expect("PyTorch is missing; run .ci/install-launchers");
-    assert!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
-    let printed = String::from_utf8(output.stdout).unwrap();
+    let printed = programs::python("pytorch.py", folder, &args.split(' ').collect::<Vec<_>>());
     printed
         .split_whitespace()
         .filter_map(|word| word.parse().ok())

@@ -1,8 +1,11 @@
+use std::sync::Arc;
 use std::time::Duration;
 
 use candle_core::{DType, Device::Cpu, Result, Tensor};
 use nccl::ErrorKind::{InvalidArgument, Remote, Timeout};
+use nccl::{Communicator, Config, Runtime};
 use nccl_candle::{Backend, Distributed, clip_gradient_norm, gradient_norm, shard, shard_range};
+use nccl_launch::Job;
 
 use crate::support::*;
 
@@ -130,7 +133,7 @@ fn staging_names_a_rank_that_is_gone_or_late_and_stays_failed() {
 #[test]
 fn the_back_end_must_fit_the_ranks() -> Result<()> {
     let mut alone = Distributed::default().for_devices(&[Cpu])?.remove(0);
-    assert!(alone.as_nccl().is_none());
+    assert!(alone.collectives().is_none());
     let vars = var_map([("w", row(&[0.0], F32))]);
     let mut grads = grad_store(&vars, [("w", row(&[4.0], F32))]);
     alone.synchronize(&vars, &mut grads)?;
@@ -138,7 +141,7 @@ fn the_back_end_must_fit_the_ranks() -> Result<()> {
 
     assert!(
         Distributed::default().for_devices(&[Cpu, Cpu])?[1]
-            .as_nccl()
+            .collectives()
             .is_some()
     );
     let single = Distributed::default().backend(" Single\r\n".parse()?);
@@ -154,6 +157,58 @@ fn the_back_end_must_fit_the_ranks() -> Result<()> {
         InvalidArgument,
         &["gloo", "cpu-staging"],
     );
+    Ok(())
+}
+
+#[test]
+fn a_communicator_of_ones_own_averages_and_counts() {
+    let devices = Runtime::emulated(2).unwrap().devices();
+    let comms = Communicator::init_all(&devices, &Config::default()).unwrap();
+    on_threads(comms, |rank, comm| {
+        let (comm, staging) = (
+            Arc::new(comm),
+            Distributed::default().backend(Backend::CpuStaging),
+        );
+        expect_error(
+            staging.for_communicator(comm.clone()),
+            InvalidArgument,
+            &["cpu-staging"],
+        );
+        let mut sync = Distributed::default().for_communicator(comm)?;
+        assert!(sync.metrics()?.is_none());
+        let vars = var_map([("w", row(&[0.0], F32))]);
+        let mut grads = grad_store(&vars, [("w", row(&[2.0 * rank as f64], F32))]);
+        sync.synchronize(&vars, &mut grads)?;
+        assert_eq!(values(grads.get(&var(&vars, "w")).unwrap()), [1.0]);
+        assert_eq!(sync.metrics()?.unwrap().steps(), 1);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_job_without_devices_takes_any_back_end_but_nccl() -> Result<()> {
+    let job = Job::builder().join_without_device().unwrap();
+    let on = |backend| Distributed::default().backend(backend).for_host_job(&job);
+    expect_error(on(Backend::Nccl), InvalidArgument, &["needs a Job"]);
+    for backend in [Backend::Single, Backend::CpuStaging] {
+        assert_eq!(values(&on(backend)?.average(&row(&[3.0], F32))?), [3.0]);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_communicators_own_timeout_holds_and_none_may_be_zero() -> Result<()> {
+    let hasty = Config::default().timeout(Duration::from_secs(3));
+    let config = Distributed::default().communicator_config(hasty);
+    expect_error(
+        config.for_devices(&[Cpu, Cpu])?[0].barrier(),
+        Timeout,
+        &["3s"],
+    );
+    for backend in BACKENDS {
+        let zero = config.clone().backend(backend).timeout(Duration::ZERO);
+        expect_error(zero.for_devices(&[Cpu, Cpu]), InvalidArgument, &["timeout"]);
+    }
     Ok(())
 }
 

@@ -1,13 +1,14 @@
 //! Building what `run.sh` has steps for.
 
 use std::collections::BTreeMap;
-use std::env;
 use std::io::BufReader;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use cargo_metadata::{Artifact, Message};
+
+use crate::cargo;
 
 const PACKAGES: [&str; 5] = [
     "nccl-workspace",
@@ -71,7 +72,9 @@ fn place(artifact: Artifact) -> Option<(PathBuf, String)> {
         return Some((library.into(), format!("bin/{}", library.file_name()?)));
     }
     let place = match name.as_str() {
-        "xtask" | "train_mlp" => return None,
+        "xtask" => return None,
+        // nccl-candle's examples: here they are built without CUDA, and gpt2 needs a download.
+        "gpt2" | "train_mlp" => return None,
         KERNELS => "tests/kernels".to_owned(),
         _ if target.is_test() => format!("tests/{name}"),
         _ if target.is_example() => format!("examples/{name}"),
@@ -79,12 +82,6 @@ fn place(artifact: Artifact) -> Option<(PathBuf, String)> {
         _ => return None,
     };
     Some((artifact.executable?.into(), place))
-}
-
-fn cargo(arguments: &[&str]) -> Command {
-    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-    cargo.current_dir(crate::root()).args(arguments);
-    cargo
 }
 
 fn artifacts_of(cargo: &mut Command) -> Result<Vec<Artifact>> {

@@ -1,41 +1,20 @@
 //! `train_mlp`, run as users do.
 
 use std::collections::HashMap;
-use std::env;
-use std::net::TcpListener;
 use std::path::Path;
-use std::process::{Command, Output, Stdio};
+use std::process::{Command, Output};
 
 use candle_core::{DType, Device::Cpu, Tensor, safetensors};
 
+use crate::programs::{example, expect_refusal, launch, printed};
 use crate::support::{assert_close, values};
 
-pub fn train_mlp(folder: &Path, args: &str) -> Command {
-    let tests = env::current_exe().unwrap();
-    let program = tests.ancestors().nth(2).unwrap().join("examples/train_mlp");
-    assert!(
-        program.exists(),
-        "{program:?} is missing: run `cargo build --examples`"
-    );
-    let mut command = Command::new(program);
-    command.args(args.split_whitespace()).current_dir(folder);
-    command
-        .env("NCCL_RS_RUNTIME", "emu")
-        .env("RAYON_NUM_THREADS", "1");
-    command.stdout(Stdio::piped()).stderr(Stdio::piped());
-    command
+fn train_mlp(folder: &Path, args: &str) -> Command {
+    example("train_mlp", folder, args)
 }
 
 fn last_line(output: &Output) -> Option<String> {
-    assert!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
-    String::from_utf8_lossy(&output.stdout)
-        .lines()
-        .last()
-        .map(str::to_owned)
+    printed(output).lines().last().map(str::to_owned)
 }
 
 /// The accuracy and the loss.
@@ -82,27 +61,11 @@ fn processes_with_uneven_shards_match_one_rank() {
     write(folder, "data", &samples(7, 8300));
     run(folder, "--data data --steps 2 --backend single --save one");
     for backend in ["nccl", "cpu-staging"] {
-        let port = TcpListener::bind("127.0.0.1:0")
-            .unwrap()
-            .local_addr()
-            .unwrap()
-            .port();
-        let start = |rank: usize| {
-            let mut command = train_mlp(
-                folder,
-                &format!("--data data --steps 2 --backend {backend} --save {backend}"),
-            );
-            command.env("RANK", rank.to_string()).env("WORLD_SIZE", "2");
-            command
-                .env("MASTER_ADDR", "127.0.0.1")
-                .env("MASTER_PORT", port.to_string());
-            command.spawn().unwrap()
-        };
-        let lines = [0, 1]
-            .map(start)
-            .map(|rank| last_line(&rank.wait_with_output().unwrap()));
+        let args = format!("--data data --steps 2 --backend {backend} --save {backend}");
+        let outputs = launch(2, |_| train_mlp(folder, &args));
+        let lines: Vec<_> = outputs.iter().map(last_line).collect();
         assert!(
-            matches!(&lines, [Some(line), None] if line.starts_with("accuracy")),
+            matches!(&lines[..], [Some(line), None] if line.starts_with("accuracy")),
             "{lines:?}"
         );
         // Adam blows up the rounding of the few gradients that nearly cancel.
@@ -160,12 +123,6 @@ fn bad_files_and_flags_are_explained() {
         ("--compression zip", "zip"),
         ("--compression f16 --backend single", "nccl back end"),
     ] {
-        let output = train_mlp(folder, args).output().unwrap();
-        let errors = String::from_utf8_lossy(&output.stderr);
-        assert!(
-            matches!(output.status.code(), Some(1 | 2)),
-            "{args}: {errors}"
-        );
-        assert!(errors.contains(phrase), "{args}: {errors}");
+        expect_refusal(&train_mlp(folder, args).output().unwrap(), phrase);
     }
 }

@@ -1,0 +1,28 @@
+//! What the examples share.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use candle_core::Device;
+use nccl_launch::Job;
+
+pub fn exit_code(outcome: Result<()>) -> ExitCode {
+    let Err(error) = outcome else {
+        return ExitCode::SUCCESS;
+    };
+    // One write, as the ranks may share a pipe.
+    let _ = io::stderr().write_all(format!("Error: {error:#}\n").as_bytes());
+    ExitCode::FAILURE
+}
+
+/// The devices for `--ranks`: a GPU each with the `cuda` feature, and else the CPU.
+pub fn thread_devices(ranks: u16) -> Result<Vec<Device>> {
+    let launched = Job::builder().join_without_device()?.size();
+    ensure!(
+        launched == 1,
+        "--ranks makes threads, but a launcher has started {launched} ranks already"
+    );
+    let devices = (0..ranks.into()).map(Device::cuda_if_available);
+    Ok(devices.collect::<Result<_, _>>()?)
+}

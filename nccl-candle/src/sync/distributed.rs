@@ -1,0 +1,177 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use candle_core::{Device, Result};
+use nccl::{Communicator, Config, Runtime};
+use nccl_launch::{HostJob, Job};
+use nccl_train::SyncConfig;
+
+use super::single::Single;
+use super::staging::CpuStaging;
+use super::{Backend, GradientSynchronizer, Nccl};
+use crate::connect;
+use crate::error::{InCandle, invalid};
+
+/// As for a communicator.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// Makes a [`GradientSynchronizer`] for each rank.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Distributed {
+    backend: Option<Backend>,
+    sync: SyncConfig,
+    communicator: Config,
+    timeout: Option<Duration>,
+    runtime: Option<Runtime>,
+}
+
+impl Distributed {
+    /// The back end. By default it is `Single` for one rank, and `Nccl` for more.
+    pub fn backend(mut self, backend: Backend) -> Self {
+        self.backend = Some(backend);
+        self
+    }
+
+    /// The buckets, compression and sharding of the `Nccl` back end. The others ignore it.
+    pub fn sync_config(mut self, config: SyncConfig) -> Self {
+        self.sync = config;
+        self
+    }
+
+    /// The settings of the communicators that are made for the `Nccl` back end.
+    /// [`Config::watch_each_op`] is turned on.
+    pub fn communicator_config(mut self, config: Config) -> Self {
+        self.communicator = config;
+        self
+    }
+
+    /// How long a rank waits for the others, on any back end; it must not be zero. By default
+    /// `Nccl` has its communicator's timeout, and `CpuStaging` 300 s.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// The runtime of [`for_devices`](Self::for_devices). By default it is [`Runtime::cuda`] for
+    /// CUDA devices, and an emulator for others.
+    pub fn runtime(mut self, runtime: Runtime) -> Self {
+        self.runtime = Some(runtime);
+        self
+    }
+
+    /// A rank for each of `devices`, in order, to be moved to a thread each. `Device::Cpu` may repeat.
+    ///
+    /// # Errors
+    ///
+    /// For no devices or over 1,024, for `Single` with several, for `Nccl` with a GPU twice or GPUs
+    /// beside CPUs, or as [`Communicator::init_all`] fails.
+    pub fn for_devices(&self, devices: &[Device]) -> Result<Vec<Box<dyn GradientSynchronizer>>> {
+        connect::check_thread_count(devices)?;
+        match self.backend_for(devices.len())? {
+            Backend::Single => Ok(vec![boxed(Single)]),
+            Backend::CpuStaging => {
+                let ranks = CpuStaging::for_threads(devices.len(), self.staging_timeout()?);
+                Ok(ranks.map(boxed).collect())
+            }
+            Backend::Nccl => {
+                let comms = connect::threads(devices, self.runtime.as_ref(), &self.config())?;
+                comms.into_iter().map(|comm| self.on_nccl(comm)).collect()
+            }
+        }
+    }
+
+    /// This process's rank of `job`. All ranks must call it. For CUDA tensors, use the GPU whose
+    /// ordinal is that of [`Job::device`].
+    ///
+    /// # Errors
+    ///
+    /// For `Single` with several ranks, or as [`Job::communicator`] fails.
+    #[track_caller]
+    pub fn for_job(&self, job: &Job) -> Result<Box<dyn GradientSynchronizer>> {
+        match self.backend_for(job.size())? {
+            Backend::Single => Ok(boxed(Single)),
+            Backend::CpuStaging => self.on_store(job.store(), (job.rank(), job.size()), |own| {
+                job.all_gather(own)
+            }),
+            Backend::Nccl => self.on_nccl(connect::process(job, &self.config())?),
+        }
+    }
+
+    /// Like [`for_job`](Self::for_job), for ranks that have no NCCL, on any number of machines.
+    /// Several ranks get `CpuStaging` by default.
+    ///
+    /// # Errors
+    ///
+    /// For `Nccl`, for `Single` with several ranks, or as [`HostJob::all_gather`] fails.
+    pub fn for_host_job(&self, job: &HostJob) -> Result<Box<dyn GradientSynchronizer>> {
+        if self.backend == Some(Backend::Nccl) {
+            return Err(invalid("the nccl back end needs a Job, with devices"));
+        }
+        if self.backend_for(job.size())? == Backend::Single {
+            return Ok(boxed(Single));
+        }
+        self.on_store(job.store(), (job.rank(), job.size()), |own| {
+            job.all_gather(own)
+        })
+    }
+
+    /// The `Nccl` back end on a communicator of your own, such as the data axis of a mesh. That
+    /// keeps its settings and its timeout; for CUDA tensors, make it with [`Config::watch_each_op`].
+    ///
+    /// # Errors
+    ///
+    /// If another back end was chosen, or as [`Stream::new`](nccl::Stream::new) fails.
+    pub fn for_communicator(
+        &self,
+        comm: impl Into<Arc<Communicator>>,
+    ) -> Result<Box<dyn GradientSynchronizer>> {
+        match self.backend {
+            None | Some(Backend::Nccl) => self.on_nccl(comm),
+            Some(other) => Err(invalid(format!(
+                "the {other} back end takes no communicator"
+            ))),
+        }
+    }
+
+    fn backend_for(&self, ranks: usize) -> Result<Backend> {
+        match (self.backend, ranks) {
+            (Some(Backend::Single), 2..) => Err(invalid(format!(
+                "the single back end would leave the gradients of {ranks} ranks apart; use nccl or cpu-staging"
+            ))),
+            (Some(backend), _) => Ok(backend),
+            (None, 1) => Ok(Backend::Single),
+            (None, _) => Ok(Backend::Nccl),
+        }
+    }
+
+    fn on_nccl(&self, comm: impl Into<Arc<Communicator>>) -> Result<Box<dyn GradientSynchronizer>> {
+        Nccl::new(comm, &self.sync).map(boxed)
+    }
+
+    fn on_store(
+        &self,
+        store: nccl::Result<nccl_launch::Store>,
+        seat: (usize, usize),
+        all_gather: impl FnOnce(&[u8]) -> nccl::Result<Vec<Vec<u8>>>,
+    ) -> Result<Box<dyn GradientSynchronizer>> {
+        let store = store.in_candle()?.with_timeout(self.staging_timeout()?);
+        CpuStaging::for_processes(store, seat, all_gather).map(boxed)
+    }
+
+    fn config(&self) -> Config {
+        let config = self.communicator.clone();
+        self.timeout.into_iter().fold(config, Config::timeout)
+    }
+
+    fn staging_timeout(&self) -> Result<Duration> {
+        match self.timeout.unwrap_or(DEFAULT_TIMEOUT) {
+            Duration::ZERO => Err(invalid("the timeout must not be zero")),
+            timeout => Ok(timeout),
+        }
+    }
+}
+
+fn boxed(sync: impl GradientSynchronizer) -> Box<dyn GradientSynchronizer> {
+    Box::new(sync)
+}

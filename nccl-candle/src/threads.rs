@@ -1,0 +1,67 @@
+//! Ranks as threads that fail together.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::OnceLock;
+use std::thread;
+
+use crate::Collectives;
+
+/// Runs `body` on a thread for each of `ranks`, and returns their results in order, once each has
+/// [synchronised](Collectives::synchronize).
+///
+/// NCCL does not tell a rank that its peer has given up. So when one fails, this aborts all the
+/// communicators, and no rank waits for its timeout.
+///
+/// # Errors
+///
+/// That of the rank that failed first. The others' only follow from it.
+///
+/// # Panics
+///
+/// If that rank panicked.
+pub fn on_threads<T, E>(
+    ranks: &[Collectives],
+    body: impl Fn(&Collectives) -> Result<T, E> + Sync,
+) -> Result<Vec<T>, E>
+where
+    T: Send,
+    E: From<candle_core::Error> + Send,
+{
+    let culprit = OnceLock::new();
+    let give_up = |index| {
+        culprit.get_or_init(|| index);
+        ranks.iter().for_each(|rank| rank.communicator().abort());
+    };
+    let run = |index: usize| {
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            let value = body(&ranks[index])?;
+            ranks[index].synchronize()?;
+            Ok(value)
+        }));
+        if !matches!(outcome, Ok(Ok(_))) {
+            give_up(index);
+        }
+        outcome
+    };
+    let mut outcomes: Vec<_> = thread::scope(|scope| {
+        let spawn = |index: usize| {
+            let thread = thread::Builder::new().name(format!("rank {}", ranks[index].rank()));
+            let thread = thread.spawn_scoped(scope, move || run(index));
+            thread.inspect_err(|_| give_up(index))
+        };
+        let threads: Vec<_> = (0..ranks.len()).map(spawn).collect();
+        let join = |thread: std::io::Result<thread::ScopedJoinHandle<'_, _>>| match thread {
+            Ok(thread) => thread.join().flatten(),
+            Err(why) => {
+                let error = candle_core::Error::from(why).context("a rank's thread did not start");
+                Ok(Err(E::from(error)))
+            }
+        };
+        threads.into_iter().map(join).collect()
+    });
+    if let Some(&index) = culprit.get() {
+        outcomes.swap(0, index);
+    }
+    let unwrap = |outcome: thread::Result<_>| outcome.unwrap_or_else(|panic| resume_unwind(panic));
+    outcomes.into_iter().map(unwrap).collect()
+}

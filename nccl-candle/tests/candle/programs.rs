@@ -1,0 +1,76 @@
+//! Running the examples as users do, and the Python programs that they are compared with.
+
+#[path = "../../../src/cache.rs"]
+mod cache;
+
+use std::env;
+use std::net::TcpListener;
+use std::path::Path;
+use std::process::{Command, Output, Stdio};
+
+pub fn example(name: &str, folder: &Path, args: &str) -> Command {
+    let tests = env::current_exe().unwrap();
+    let examples = tests.ancestors().nth(2).unwrap().join("examples");
+    let program = examples.join(name);
+    assert!(
+        program.exists(),
+        "{program:?} is missing: run `cargo build --examples`"
+    );
+    let mut command = Command::new(program);
+    command.args(args.split_whitespace()).current_dir(folder);
+    command
+        .env("NCCL_RS_RUNTIME", "emu")
+        .env("RAYON_NUM_THREADS", "1");
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+/// Runs a process for each rank, with torchrun's variables.
+pub fn launch(ranks: usize, command: impl Fn(usize) -> Command) -> Vec<Output> {
+    let free = TcpListener::bind("127.0.0.1:0").unwrap().local_addr();
+    let port = free.unwrap().port();
+    let start = |rank: usize| {
+        command(rank)
+            .env("RANK", rank.to_string())
+            .env("WORLD_SIZE", ranks.to_string())
+            .env("MASTER_ADDR", "127.0.0.1")
+            .env("MASTER_PORT", port.to_string())
+            .spawn()
+            .unwrap()
+    };
+    let children: Vec<_> = (0..ranks).map(start).collect();
+    let outputs = children.into_iter().map(|child| child.wait_with_output());
+    outputs.map(Result::unwrap).collect()
+}
+
+/// Runs a script of this folder under the PyTorch that `.ci/install-launchers` installs, and returns
+/// what it prints.
+pub fn python(script: &str, folder: &Path, args: &[&str]) -> String {
+    let output = Command::new(cache::torch_bin().join("python"))
+        .arg(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/candle")).join(script))
+        .args(args)
+        .current_dir(folder)
+        .env("GLOO_SOCKET_IFNAME", "lo")
+        .output()
+        .expect("PyTorch is missing; run .ci/install-launchers");
+    printed(&output)
+}
+
+/// The standard output of a program that has succeeded.
+#[track_caller]
+pub fn printed(output: &Output) -> String {
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{errors}");
+    String::from_utf8(output.stdout.clone()).unwrap()
+}
+
+/// The program must have given up, without a panic, and said `phrase`.
+#[track_caller]
+pub fn expect_refusal(output: &Output, phrase: &str) {
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        matches!(output.status.code(), Some(1 | 2)) && errors.contains(phrase),
+        "expected {phrase:?}, but got {}: {errors}",
+        output.status
+    );
+}
