@@ -1,0 +1,57 @@
+//! Relative links lead to a file, and to a heading in it.
+
+use std::path::Path;
+
+use crate::pages::{Page, root};
+use crate::{Faults, PAGES, check_all, faulty_lines};
+
+/// The anchor that GitHub gives a heading.
+fn anchor(heading: &str) -> String {
+    let kept = |c: &char| c.is_alphanumeric() || matches!(c, ' ' | '-' | '_');
+    let text: String = heading.chars().filter(kept).collect();
+    text.to_lowercase().replace(' ', "-")
+}
+
+fn broken(page: &Page) -> Faults {
+    let place = |page: &Page| root().join(&page.path);
+    let leads_somewhere = |link: &str| {
+        let (file, fragment) = link.split_once('#').unwrap_or((link, ""));
+        let target = match file {
+            "" => Some(page),
+            _ => {
+                let Ok(file) = place(page).with_file_name(file).canonicalize() else {
+                    return false;
+                };
+                let is_it = |other: &Path| other.canonicalize().is_ok_and(|other| other == file);
+                PAGES.iter().find(|other| is_it(&place(other)))
+            }
+        };
+        let mut headings = target.iter().flat_map(|page| &page.headings);
+        fragment.is_empty() || headings.any(|heading| anchor(&heading.text) == fragment)
+    };
+    (page.links.iter())
+        .filter(|link| !link.text.contains("://") && !leads_somewhere(&link.text))
+        .map(|link| (link.line, format!("{} leads nowhere", link.text)))
+        .collect()
+}
+
+#[test]
+fn every_link_leads_somewhere() {
+    check_all(broken);
+}
+
+#[test]
+fn a_missing_file_or_heading_is_a_fault() {
+    let page = "# A `b`'s c\n[.](#a-bs-c) [.](limits.md#variables) [.](../Cargo.toml)\n\
+                [.](#a)\n[.](limits.md#a)\n[.](Cargo.toml)\n[.](../Cargo.toml#a)";
+    assert_eq!(faulty_lines(broken, page), [3, 4, 5, 6]);
+}
+
+#[test]
+fn the_readme_links_to_every_page() {
+    let readme = PAGES.iter().find(|page| page.path == "README.md").unwrap();
+    for page in PAGES.iter().filter(|page| page.path.starts_with("docs/")) {
+        let linked = readme.links.iter().any(|link| link.text == page.path);
+        assert!(linked, "README.md does not link to {}", page.path);
+    }
+}
