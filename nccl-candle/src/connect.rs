@@ -27,7 +27,9 @@ pub(crate) fn threads(
     check_thread_count(devices)?;
     let gpus: Vec<_> = devices.iter().filter_map(gpu_of).collect();
     if !gpus.is_empty() && gpus.len() < devices.len() {
-        return Err(invalid("NCCL takes only CUDA devices or none, not a mix"));
+        return Err(invalid(
+            "NCCL takes only CUDA devices or none; to train on a mix, use cpu-staging",
+        ));
     }
     let runtime = match runtime {
         Some(runtime) => runtime.clone(),

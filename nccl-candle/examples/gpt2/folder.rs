@@ -50,6 +50,19 @@ impl ModelConfig {
         Ok(config)
     }
 
+    pub fn check_ranks(&self, ranks: usize) -> Result<()> {
+        let heads = self.n_head.get();
+        ensure!(
+            heads.is_multiple_of(ranks),
+            "{ranks} ranks cannot share {heads} attention heads equally"
+        );
+        ensure!(
+            ranks <= self.vocab_size.min(self.hidden_units()),
+            "{ranks} ranks are more than the model's tokens or hidden units"
+        );
+        Ok(())
+    }
+
     pub fn hidden_units(&self) -> usize {
         self.n_inner.unwrap_or(self.n_embd.saturating_mul(4))
     }

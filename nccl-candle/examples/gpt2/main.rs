@@ -70,11 +70,13 @@ fn run(args: &Args) -> Result<()> {
     };
 
     let outcome = if let Some(ranks) = args.ranks {
+        folder.config.check_ranks(ranks.into())?;
         let devices = support::thread_devices(ranks)?;
         let ranks = Collectives::for_devices(&devices, &Config::default())?;
         on_threads(&ranks, |own| rank(own, &devices[own.rank()]))?.remove(0)
     } else {
         let job = Job::from_env()?;
+        folder.config.check_ranks(job.size())?;
         let device = Device::cuda_if_available(job.device().ordinal())?;
         let collectives = Collectives::for_job(&job, &Config::default())?;
         let outcome = job.verdict(rank(&collectives, &device))?;

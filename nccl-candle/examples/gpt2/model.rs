@@ -1,6 +1,5 @@
 //! One rank's part of GPT-2. Between the layers, every rank has the same row for each token.
 
-use anyhow::ensure;
 use candle_core::{Device, Result, Tensor};
 use candle_nn::LayerNorm;
 use candle_nn::kv_cache::ConcatKvCache;
@@ -24,21 +23,9 @@ pub struct Gpt2 {
 }
 
 impl Gpt2 {
-    pub fn load(
-        folder: &Folder,
-        collectives: &Collectives,
-        device: &Device,
-    ) -> anyhow::Result<Self> {
-        let (config, ranks) = (&folder.config, collectives.world_size());
-        let (width, heads) = (config.n_embd, config.n_head.get());
-        ensure!(
-            heads.is_multiple_of(ranks),
-            "{ranks} ranks cannot share {heads} attention heads equally"
-        );
-        ensure!(
-            ranks <= config.vocab_size.min(config.hidden_units()),
-            "{ranks} ranks are more than the model's tokens or hidden units"
-        );
+    /// The ranks must have passed [`ModelConfig::check_ranks`].
+    pub fn load(folder: &Folder, collectives: &Collectives, device: &Device) -> Result<Self> {
+        let (config, width) = (&folder.config, folder.config.n_embd);
         let weights = Weights::open(&folder.weights, collectives, device)?;
         let block = |index| Block::load(&weights, &format!("h.{index}"), config, collectives);
         Ok(Self {

@@ -224,6 +224,14 @@ fn missing_and_damaged_files_are_named() {
 }
 
 #[test]
+fn processes_that_cannot_share_the_heads_all_say_so() {
+    let model = tiny_model(json!({}));
+    for output in launch(3, |_| gpt2(model.path(), "", PROMPT)) {
+        expect_refusal(&output, "3 ranks cannot share 4 attention");
+    }
+}
+
+#[test]
 fn a_process_that_lacks_the_weights_stops_the_others() {
     let models = [(); 2].map(|()| tiny_model(json!({})));
     fs::remove_file(models[1].path().join("model.safetensors")).unwrap();
