@@ -34,11 +34,6 @@
 //!
 //! The `cuda` feature, for tensors on GPUs, is type-checked but has never run.
 
-#![warn(
-    missing_debug_implementations,
-    clippy::missing_errors_doc,
-    clippy::missing_panics_doc
-)]
 #![deny(unsafe_code)]
 
 mod adamw;
