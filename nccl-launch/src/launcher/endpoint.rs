@@ -61,7 +61,7 @@ impl Endpoint {
         self.port
     }
 
-    /// HostJob the store on one address, and connects to it. Port 0 picks a free port.
+    /// Hosts the store on one address, and connects to it. Port 0 picks a free port.
     ///
     /// The address is the first of the host's that belongs to this machine. If none does, as with
     /// a Kubernetes service, it is this machine's own address on the network; never all of them,

@@ -34,7 +34,7 @@ impl Meeting {
     }
 }
 
-/// HostJob the store or connects to it. When this returns, the others need no further call of this
+/// Hosts the store or connects to it. When this returns, the others need no further call of this
 /// rank's into PMI or PMIx.
 ///
 /// A store at a known port may be another job's. The job's handshake compares identities.

@@ -44,7 +44,7 @@ fn malformed_and_huge_lists_are_refused() {
     assert_eq!(expand("a[1-131072]").unwrap().len(), MAX_HOSTS);
 }
 
-/// HostJob drawn one by one, and the list that abbreviates their runs.
+/// Hosts drawn one by one, and the list that abbreviates their runs.
 fn drawn(rng: &mut Rng) -> (String, Vec<String>) {
     let (mut entries, mut hosts) = (Vec::new(), Vec::new());
     for _ in 0..rng.usize(1..4) {
