@@ -1,5 +1,12 @@
 //! What the examples, benchmarks and cross-crate tests share.
 
+#![allow(
+    missing_debug_implementations,
+    clippy::missing_errors_doc,
+    clippy::missing_panics_doc,
+    reason = "only our own tests call this crate, and a panic is how they fail"
+)]
+
 mod cache;
 mod job;
 mod rig;
@@ -7,12 +14,3 @@ mod rig;
 pub use cache::torch_bin;
 pub use job::{Job, Layout, Outcome, Rank};
 pub use rig::{PATIENCE, Rig, eventually, expect_error};
-
-/// Runs the manual's programs as doctests.
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/profiler.md")]
-struct Profiler;

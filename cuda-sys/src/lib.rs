@@ -33,11 +33,6 @@
 //! - `link`: also declare every function `extern "C"` at the crate root, and link `libcudart`.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
-#![warn(
-    missing_debug_implementations,
-    clippy::missing_errors_doc,
-    clippy::missing_panics_doc
-)]
 
 mod driver;
 mod library;

@@ -1,11 +1,5 @@
 //! The `nccl-rs` command.
 
-#![warn(
-    missing_debug_implementations,
-    clippy::missing_errors_doc,
-    clippy::missing_panics_doc
-)]
-
 mod bench;
 mod doctor;
 mod emulator;

@@ -44,12 +44,6 @@
 //! }
 //! ```
 
-#![warn(
-    missing_debug_implementations,
-    clippy::missing_errors_doc,
-    clippy::missing_panics_doc
-)]
-
 mod loan;
 mod memory;
 mod scope;

@@ -28,12 +28,6 @@
 //! # Ok::<(), nccl_emu::Error>(())
 //! ```
 
-#![warn(
-    missing_debug_implementations,
-    clippy::missing_errors_doc,
-    clippy::missing_panics_doc
-)]
-
 // For `libnccl_emu.so` alone: not part of the API, and free to change in any release.
 #[doc(hidden)]
 pub mod abi;

@@ -31,12 +31,6 @@
 //!
 //! Every error is an [`nccl::Error`]. An `# Errors` section names its [`ErrorKind`](nccl::ErrorKind).
 
-#![warn(
-    missing_debug_implementations,
-    clippy::missing_errors_doc,
-    clippy::missing_panics_doc
-)]
-
 mod error;
 mod job;
 mod launcher;

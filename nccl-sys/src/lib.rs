@@ -60,11 +60,6 @@
 //! the version macros and counts such as [`ncclNumTypes`] change their values.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
-#![warn(
-    missing_debug_implementations,
-    clippy::missing_errors_doc,
-    clippy::missing_panics_doc
-)]
 
 mod debug;
 mod library;

@@ -36,12 +36,6 @@
 //!
 //! [`GradientSync`] has the steps, [`SyncConfig`] their settings, and [`tune`] finds good ones.
 
-#![warn(
-    missing_debug_implementations,
-    clippy::missing_errors_doc,
-    clippy::missing_panics_doc
-)]
-
 #[forbid(unsafe_code)]
 mod adamw;
 mod compression;

@@ -50,11 +50,6 @@
 //! | `bindgen` | no | Raw bindings generated from this machine's headers; the API is the same |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
-#![warn(
-    missing_debug_implementations,
-    clippy::missing_errors_doc,
-    clippy::missing_panics_doc
-)]
 
 mod backoff;
 mod comm;

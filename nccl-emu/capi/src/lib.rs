@@ -1,11 +1,6 @@
 //! `libnccl_emu.so`: the emulator's `nccl*` and `cuda*` functions as C symbols.
 
 #![allow(non_snake_case, reason = "C's names")]
-#![warn(
-    missing_debug_implementations,
-    clippy::missing_errors_doc,
-    clippy::missing_panics_doc
-)]
 
 use emulator::abi::{self, types::*};
 
