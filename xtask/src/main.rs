@@ -1,5 +1,6 @@
 //! Maintenance commands, run as `cargo xtask COMMAND`.
 
+mod api;
 mod bindings;
 mod fetch;
 mod gpu_bundle;
@@ -7,8 +8,9 @@ mod nvrtc;
 mod ptx;
 mod wheels;
 
+use std::env;
 use std::path::Path;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 
 use clap::Parser;
 
@@ -20,6 +22,12 @@ enum Task {
     ///
     /// The cache is $NCCL_RS_WHEELS, or else nccl-rs/wheels in $XDG_CACHE_HOME or ~/.cache.
     Fetch,
+    /// Regenerate the listings of the public API in api/
+    Api {
+        /// Write nothing, and fail with a diff if they are out of date
+        #[arg(long)]
+        check: bool,
+    },
     /// Regenerate the checked-in bindings from the fetched headers (needs libclang)
     Bindings,
     /// Regenerate the checked-in PTX of nccl-train's kernels with the fetched NVRTC
@@ -36,6 +44,7 @@ enum Task {
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Fetch => fetch::run(),
+        Task::Api { check } => api::run(check),
         Task::Bindings => bindings::run(),
         Task::Ptx => ptx::run(),
         Task::GpuBundle { debug } => gpu_bundle::run(debug),
@@ -47,6 +56,13 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// The cargo that runs us, in the workspace.
+fn cargo(arguments: &[&str]) -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.current_dir(root()).args(arguments);
+    cargo
 }
 
 /// The root of the workspace.
