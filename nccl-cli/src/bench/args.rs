@@ -1,12 +1,13 @@
 //! The command line, in the spellings of nccl-tests.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use nccl::DataType;
 
 use super::case::{Collective, Operator, TYPES};
-use crate::parse::{number, within};
+use crate::parse::{number, seconds, within};
 
 const DEFAULT_BYTES: u64 = 32 << 20;
 const MAX_BYTES: u64 = 1 << 40;
@@ -121,8 +122,8 @@ pub struct Args {
     #[arg(short = 'x', long = "cta_policy", alias = "cta-policy", value_name = "0-2", value_parser = within(0, 2))]
     pub cta_policy: Option<usize>,
     /// How long the init, or one wait for enqueued iterations, may take; 0 for no limit
-    #[arg(short = 'T', long, value_name = "SECONDS", default_value = "0", value_parser = within(0, MAX_ITERATIONS))]
-    pub timeout: usize,
+    #[arg(short = 'T', long, value_name = "SECONDS", default_value = "0", value_parser = seconds(0.0, 1e9))]
+    pub timeout: Duration,
     /// Start the buffers at this element
     #[arg(short = 'u', long, value_name = "N", default_value = "0", value_parser = within(0, 1 << 20))]
     pub unalign: usize,
@@ -163,9 +164,13 @@ impl Args {
             ensure!(is_off, "{flag} of nccl-tests is not supported");
         }
         let (first, last) = self.bytes();
+        let advice = match self.minbytes.and(self.maxbytes) {
+            Some(_) => "",
+            None => "; each is 32M unless it is given, so give both",
+        };
         ensure!(
             first <= last,
-            "-b is {first} bytes, which is more than the {last} of -e"
+            "-b is {first} bytes, which is more than the {last} of -e{advice}"
         );
         let is_all = self.collective == Choice::All;
         ensure!(
@@ -263,6 +268,13 @@ fn size(text: &str) -> Result<u64, &'static str> {
 }
 
 fn bandwidth(text: &str) -> Result<f64, &'static str> {
+    // That is how a network's speed is quoted, and it is an eighth of as many GB/s.
+    if ["Gb", "gbit", "gbps"]
+        .iter()
+        .any(|bits| text.contains(bits))
+    {
+        return Err("expected gigabytes per second, not gigabits: 400 Gb/s is 50");
+    }
     let number = text
         .trim()
         .to_lowercase()

@@ -136,8 +136,8 @@ impl Team {
     fn config(&self, args: &Args) -> Config {
         let has = |minor| self.runtime.nccl_version() >= Version::new(2, minor, 0);
         let mut config = Config::default().timeout(match args.timeout {
-            0 => Duration::MAX,
-            seconds => Duration::from_secs(seconds as u64),
+            Duration::ZERO => Duration::MAX,
+            timeout => timeout,
         });
         if let Some(policy) = args.cta_policy {
             config = config

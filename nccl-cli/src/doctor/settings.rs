@@ -84,9 +84,15 @@ impl Unread {
     }
 }
 
+/// As the latest NCCL reads it.
 pub fn value<'a>(settings: &'a [Setting], name: &str) -> Option<&'a str> {
     let setting = settings.iter().find(|setting| setting.name == name)?;
-    setting.value.as_deref().filter(|value| !value.is_empty())
+    let value = setting.value.as_deref()?;
+    let value = match setting.file {
+        Some(_) => value.trim_end_matches('\r'),
+        None => value,
+    };
+    Some(value).filter(|value| !value.is_empty())
 }
 
 /// The environment, then the user's file, then the system's: the first to set a name wins.
@@ -129,7 +135,8 @@ pub fn read() -> (Vec<Setting>, Vec<Unread>) {
             });
         }
         let text = String::from_utf8_lossy(&text);
-        let lines = text.lines().filter(|line| !line.starts_with('#'));
+        // Not `lines`: NCCL 2.32 drops a carriage return, but older ones keep it in the value.
+        let lines = text.split('\n').filter(|line| !line.starts_with('#'));
         lines
             .filter_map(|line| line.split_once('='))
             .for_each(|(name, value)| add(name, value, Some(&file)));

@@ -120,6 +120,21 @@ fn a_script_is_never_handed_to_a_shell_and_the_error_says_how_to_run_it() {
 }
 
 #[test]
+fn a_missing_interpreter_is_not_reported_as_a_missing_script() {
+    let scene = Scene::new();
+    let write =
+        r"printf '#!/bin/sh\r\n' >crlf; echo '#! /absent/python -u' >moved; chmod +x crlf moved";
+    assert!(scene.start("", write).finish().lines().is_empty());
+    for (program, cause) in [
+        ("./crlf", "carriage return"),
+        ("./moved", "\"/absent/python\""),
+    ] {
+        let outcome = Launcher::start(scene.command(NCCL_RS).args(["run", program])).finish();
+        outcome.assert_failure(127, &[program, cause]);
+    }
+}
+
+#[test]
 fn two_jobs_at_once_have_their_own_ports_and_secrets() {
     let scene = Scene::new();
     let start = |options, name| {

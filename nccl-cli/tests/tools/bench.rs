@@ -134,7 +134,7 @@ fn each_way_to_run_gives_right_data() {
     for flags in [
         "-t 2 -g 2 -p 1 -a 0",
         "-g 2 -m 3 -u 3 -c 2 -x 1",
-        "-g 2 -z 1 -m 2 -T 100",
+        "-g 2 -z 1 -m 2 -T 100s",
         "-t 2 -z 2 -C 1",
         "-g 2 -G 2 -m 2",
         "-t 2 -G 1 -R 1",
@@ -297,6 +297,8 @@ fn what_cannot_be_done_is_refused_by_name() {
         ("-V 16", "--device_cta_count"),
         ("-M 1", "--memory"),
         ("-b 64M", "more than the 33554432 of -e"),
+        ("-e 1M", "each is 32M unless it is given"),
+        ("--peak 400Gb/s", "not gigabits"),
         ("-b 12Q", "--minbytes"),
         ("-e -1", "--maxbytes"),
         ("-b 8 -i 0", "more than 100000 sizes"),

@@ -237,6 +237,17 @@ fn misspelt_and_harmful_variables_are_named() {
 }
 
 #[test]
+fn carriage_returns_in_a_configuration_file_are_named_where_they_can_matter() {
+    let shell = Shell::emulated();
+    let file = "NCCL_SOCKET_IFNAME=lo\r\nNCCL_IB_TC=106\r\n";
+    fs::write(shell.path(".nccl.conf"), file).unwrap();
+    let found = report(&shell, &format!("unset NCCL_SOCKET_IFNAME; {DOCTOR}"), true);
+    has(&found, "warning", "NCCL_SOCKET_IFNAME", "white space");
+    assert_eq!(problems(&found, "NCCL_IB_TC").count(), 0);
+    assert_eq!(problems(&found, "network").count(), 0);
+}
+
+#[test]
 fn a_configuration_file_that_cannot_be_read_is_named() {
     let shell = Shell::emulated().with("NCCL_DEBUG", "ATTN");
     fs::create_dir(shell.path(".nccl.conf")).unwrap();
