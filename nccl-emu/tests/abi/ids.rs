@@ -38,6 +38,19 @@ fn a_garbage_damaged_or_reused_id_is_an_error() {
 }
 
 #[test]
+#[cfg(not(shared_memory))]
+fn without_shared_memory_an_id_from_another_process_says_what_is_lacking() {
+    let machine = checking(1);
+    select(&machine, 0);
+    // Each process draws the name of its directory at random.
+    let mut foreign = unique_id();
+    foreign.internal[24] ^= 0x10;
+    let (code, message) = try_init(foreign, 1, 2);
+    assert_eq!(code, ncclRemoteError);
+    assert_mentions(&message, &["ranks as processes need Linux"]);
+}
+
+#[test]
 fn ranks_that_do_not_add_up_are_all_told_why() {
     let cases = [
         ([(0, 0, 2), (0, 1, 2)], "Duplicate GPU detected"),
