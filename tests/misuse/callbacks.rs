@@ -132,6 +132,40 @@ fn a_supervisor_cannot_use_the_communicator_whose_op_it_approves() {
     });
 }
 
+/// These take the communicator's turn on another thread, or wait for one that does.
+#[test]
+fn a_supervisor_cannot_split_or_stop_the_communicator_whose_op_it_approves() {
+    type Call = fn(&Communicator) -> Result<()>;
+    let calls: [Call; 7] = [
+        |comm| comm.split(Some(0), 0, &short()).map(drop),
+        |comm| comm.grow_id().map(drop),
+        |comm| {
+            let id = comm.device().runtime().unique_id()?;
+            comm.grow(&id, 2, &short()).map(drop)
+        },
+        |comm| comm.suspend(),
+        |comm| comm.resume(),
+        |comm| comm.revoke(),
+        |comm| comm.shrink_after_failure(&[], &short()).map(drop),
+    ];
+    ends(move || {
+        for call in calls {
+            let (rig, comm, meddler) = meddled();
+            let own = Arc::downgrade(&comm);
+            meddler
+                .0
+                .get_or_init(|| Box::new(move || call(&own.upgrade().unwrap())));
+            let refused = comm.barrier(&rig.streams[0]).enqueue();
+            expect_error(
+                refused,
+                ErrorKind::InvalidArgument,
+                &["Supervisor::approve"],
+            );
+            comm.check().unwrap();
+        }
+    });
+}
+
 #[test]
 fn a_supervisor_can_use_the_stream_of_a_replay_that_it_approves() {
     ends(|| {

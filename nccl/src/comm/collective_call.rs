@@ -21,6 +21,8 @@ impl Core {
     ) -> Result<T> {
         self.libs().epoch.check()?;
         let subject = format!("{name} on {}", self.name());
+        self.expect_not_approving()
+            .map_err(|error| error.during(&subject))?;
         let (core, what) = (self.clone(), subject.clone());
         let work = move || {
             core.context().adopt_thread()?;

@@ -34,6 +34,7 @@ pub(super) fn derive(
     parent.libs().epoch.check()?;
     let subject = format!("{} on {}", how.name(), parent.name());
     let refuse = |error: Error| error.during(&subject);
+    parent.expect_not_approving().map_err(refuse)?;
     config.to_raw(parent.libs().version).map_err(refuse)?;
     if parent.is_borrowed() && how.shares(&parent.config) {
         return Err(refuse(Error::invalid(

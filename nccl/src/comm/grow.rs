@@ -74,6 +74,7 @@ impl Communicator {
         let ready = || {
             parent.libs().epoch.check()?;
             require!(parent.libs(), ncclCommGrow)?;
+            parent.expect_not_approving()?;
             if size <= parent.size || size > MAX_RANKS {
                 return Err(Error::invalid(format!(
                     "the new size is {size}, but must be above {} and at most {MAX_RANKS}",

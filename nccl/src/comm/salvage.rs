@@ -34,6 +34,7 @@ impl Communicator {
             self.core.libs().epoch.check()?;
             require!(self.core.libs(), ncclCommRevoke)?;
             self.core.expect_owned()?;
+            self.core.expect_not_approving()?;
             self.core.abort("the communicator was revoked");
             self.core.await_stop()
         };
@@ -68,6 +69,7 @@ impl Communicator {
             config.to_raw(libs.version)?;
             parent.expect_owned()?;
             parent.expect_no_kin()?;
+            parent.expect_not_approving()?;
             // The shrink stops the kernels by itself. A revoke would also close the connections, and
             // a peer that noticed could no longer shrink.
             let why = "the communicator was given up for a smaller one";

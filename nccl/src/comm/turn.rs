@@ -78,11 +78,7 @@ impl Core {
     }
 
     pub fn turn_even_if_suspended(&self) -> Result<Turn<'_>> {
-        if self.self_timed.load(Relaxed) && *lock(&self.approver) == Some(thread::current().id()) {
-            return Err(Error::invalid(
-                "Supervisor::approve cannot call a communicator whose ops wait for its answer",
-            ));
-        }
+        self.expect_not_approving()?;
         let is_open = || match self.gate.is_shut() {
             true => Err(self.why_shut()),
             false => Ok(()),
@@ -95,6 +91,17 @@ impl Core {
             .transpose()?;
         let pass = self.gate.enter().ok_or_else(|| self.why_shut())?;
         Ok(self.turn_with(kin, pass))
+    }
+
+    /// Refuses the thread that already has the turn and is in `Supervisor::approve`. A call that
+    /// waits for another thread to get the turn must ask this first.
+    pub(super) fn expect_not_approving(&self) -> Result<()> {
+        if self.self_timed.load(Relaxed) && *lock(&self.approver) == Some(thread::current().id()) {
+            return Err(Error::invalid(
+                "Supervisor::approve cannot call a communicator whose ops wait for its answer",
+            ));
+        }
+        Ok(())
     }
 
     /// [`turn`](Self::turn), if that would neither wait nor fail.
