@@ -10,7 +10,10 @@ use crate::Collectives;
 /// [synchronised](Collectives::synchronize).
 ///
 /// NCCL does not tell a rank that its peer has given up. So when one fails, this aborts all the
-/// communicators, and no rank waits for its timeout.
+/// communicators of `ranks`, and no rank waits there for its timeout.
+///
+/// It does not know those that `body` makes, as by a split. A peer may wait on one until its
+/// timeout, or fail first because it was closed, and so give the error.
 ///
 /// # Errors
 ///
