@@ -180,7 +180,7 @@ impl Collectives {
             dim.to_index(tensor.shape(), "all_gather")?,
         );
         let mut dims = tensor.dims().to_vec();
-        dims[0] *= ranks;
+        dims[0] = dims[0].saturating_mul(ranks);
         let stacked = self.map(tensor, dims.into(), |comm, src, dst| {
             comm.all_gather(src, dst)
         })?;

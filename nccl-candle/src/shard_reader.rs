@@ -149,6 +149,11 @@ impl Source {
         if info.dtype.bitsize() < 8 {
             return Err(format!("the elements of {dtype:?} are not whole bytes").into());
         }
+        // The format checks the product only up to a zero, but candle's strides go past it.
+        let grow = |product: usize, &dim: &usize| product.checked_mul(dim.max(1));
+        if dims.iter().try_fold(1, grow).is_none() {
+            return Err(format!("its dimensions {dims:?} are too large").into());
+        }
         // In the file, the part is one run of bytes in each of some equal blocks.
         let (start, end) = info.data_offsets;
         let (mut blocks, mut block, mut run) = (1, end - start, 0..end - start);

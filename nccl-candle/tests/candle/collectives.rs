@@ -179,6 +179,15 @@ fn a_missing_rank_is_a_timeout_at_the_callers_line_and_changes_nothing() -> Resu
     Ok(())
 }
 
+#[test]
+fn a_gathered_length_that_overflows_is_refused() -> Result<()> {
+    let ranks = Collectives::for_devices(&[Cpu, Cpu], &Config::default())?;
+    let endless = Tensor::new(1u8, &Cpu)?.broadcast_as(usize::MAX / 2 + 1)?;
+    let gathered = ranks[0].all_gather(&endless, 0);
+    expect_error(gathered, InvalidArgument, &["does not fit in any memory"]);
+    Ok(())
+}
+
 /// With no deadlines, only the abort can release the other ranks.
 fn with_rank_two_giving_up(give_up: fn() -> Result<()>) -> Result<Vec<()>> {
     let patient = Config::default().timeout(Duration::MAX);

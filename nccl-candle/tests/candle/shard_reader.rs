@@ -78,6 +78,21 @@ fn a_tensor_or_part_that_does_not_exist_is_named() -> Result<()> {
     Ok(())
 }
 
+/// The format allows it, as the zero comes first. candle's strides would overflow.
+#[test]
+fn an_empty_tensor_with_impossible_dimensions_is_an_error() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (file, huge) = (folder.path().join("model"), usize::MAX / 2);
+    let header =
+        format!(r#"{{"w":{{"dtype":"F32","shape":[0,{huge},{huge}],"data_offsets":[0,0]}}}}"#);
+    let prefix = (header.len() as u64).to_le_bytes();
+    fs::write(&file, [&prefix, header.as_bytes()].concat())?;
+    let weights = ShardReader::var_builder(&[&file], DType::F32, &Cpu)?;
+    let outcome = weights.get_unchecked("w");
+    expect_error(outcome, InvalidArgument, &["cannot read w", "too large"]);
+    Ok(())
+}
+
 #[test]
 fn a_cut_or_altered_file_is_an_error() -> Result<()> {
     let folder = tempfile::tempdir()?;
