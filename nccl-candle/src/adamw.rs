@@ -16,6 +16,9 @@ use crate::sync::{Buckets, Nccl};
 use crate::variables::{self, Named};
 use crate::{GradientSynchronizer, connect};
 
+/// More than any [`AdamWConfig`] takes as text.
+const SETTINGS_BYTES: usize = 512;
+
 /// AdamW as in PyTorch, on the mean of all ranks' gradients. All ranks must take each step.
 ///
 /// A variable that no rank has a gradient for is left alone. If any rank has a NaN or an infinity,
@@ -67,8 +70,9 @@ impl DistributedAdamW {
     ///
     /// # Errors
     ///
-    /// If the ranks' variables differ, or a setting is out of range. A single rank whose variables
-    /// are on a GPU needs NCCL there, whatever its back end.
+    /// If a setting is out of range or differs between ranks, or their variables differ; without NCCL
+    /// the first step finds the latter. A single rank whose variables are on a GPU needs NCCL there,
+    /// whatever its back end.
     pub fn for_var_map(
         vars: &VarMap,
         sync: Box<dyn GradientSynchronizer>,
@@ -169,15 +173,11 @@ impl DistributedAdamW {
         if self.averaged_first.is_none() {
             return outcome;
         }
-        let failed = Tensor::new(f32::from(outcome.is_err()), &Device::Cpu)?;
-        let share = self
-            .sync
-            .average(&failed)
-            .and_then(|share| share.to_scalar::<f32>());
+        let has_failed = on_any_rank(&mut *self.sync, outcome.is_err());
         outcome?;
-        match share? {
-            0.0 => Ok(()),
-            _ => Err(invalid(format!(
+        match has_failed? {
+            false => Ok(()),
+            true => Err(invalid(format!(
                 "another rank could not {call} the optimiser's state"
             ))),
         }
@@ -204,7 +204,7 @@ impl Optimizer for DistributedAdamW {
     fn new(vars: Vec<Var>, config: Self::Config) -> Result<Self> {
         let DistributedAdamWConfig {
             names,
-            sync,
+            mut sync,
             settings,
         } = config;
         let floats = vars.iter().filter(|var| var.dtype().is_float());
@@ -220,10 +220,11 @@ impl Optimizer for DistributedAdamW {
         }
         let (buckets, averaged_first) = match (&*sync as &dyn Any).downcast_ref::<Nccl>() {
             Some(nccl) => (nccl.buckets_for(variables)?, None),
-            None => (
-                alone(&variables, sync.world_size())?.buckets_for(variables)?,
-                Some(names),
-            ),
+            None => {
+                compare_settings(&mut *sync, &settings)?;
+                let own = alone(&variables, sync.world_size())?;
+                (own.buckets_for(variables)?, Some(names))
+            }
         };
         let adamw = AdamW::new(&buckets.sync, &settings).in_candle()?;
         Ok(Self {
@@ -274,6 +275,30 @@ fn alone(variables: &[Named], ranks: usize) -> Result<Nccl> {
     let device = gpu.cloned().unwrap_or(Device::Cpu);
     let comm = connect::threads(&[device], None, &Config::default())?.remove(0);
     Nccl::new(comm, &SyncConfig::default())
+}
+
+/// `nccl-train` compares them only over its own communicator. All that `sync` can do is average.
+fn compare_settings(sync: &mut dyn GradientSynchronizer, settings: &AdamWConfig) -> Result<()> {
+    let text = format!("{settings:?}");
+    let mut own: Vec<_> = text.bytes().map(f32::from).collect();
+    own.resize(SETTINGS_BYTES, 0.0);
+    let means: Vec<f32> = sync
+        .average(&Tensor::new(&*own, &Device::Cpu)?)?
+        .to_vec1()?;
+    // Of whole numbers that are not all equal, one is at least a half from their mean.
+    let differs = |(own, mean): (&f32, f32)| (own - mean).abs() > 0.25;
+    match on_any_rank(sync, own.iter().zip(means).any(differs))? {
+        false => Ok(()),
+        true => Err(invalid(format!(
+            "the optimiser's settings differ between ranks; rank {} has {text}",
+            sync.rank()
+        ))),
+    }
+}
+
+fn on_any_rank(sync: &mut dyn GradientSynchronizer, holds: bool) -> Result<bool> {
+    let share = sync.average(&Tensor::new(f32::from(holds), &Device::Cpu)?)?;
+    Ok(share.to_scalar::<f32>()? != 0.0)
 }
 
 impl fmt::Debug for DistributedAdamW {

@@ -189,6 +189,19 @@ fn a_run_resumes_with_another_back_end_and_number_of_ranks() {
 }
 
 #[test]
+fn settings_that_differ_are_refused_on_every_rank() {
+    for backend in [Backend::Nccl, Backend::CpuStaging] {
+        // The middle rank's is the mean of all three.
+        on_threads(ranks(backend, 3), |rank, sync| {
+            let settings = AdamWConfig::default().learning_rate([0.1, 0.2, 0.3][rank]);
+            let made = DistributedAdamW::for_var_map(&model(&Cpu), sync, &settings);
+            expect_error(made, InvalidArgument, &["rank", "0."]);
+            Ok(())
+        });
+    }
+}
+
+#[test]
 fn only_the_given_variables_are_trained_and_bad_input_changes_nothing() -> Result<()> {
     let vars = model(&Cpu);
     let config = || {
