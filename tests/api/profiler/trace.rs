@@ -79,3 +79,13 @@ fn the_traces_of_separate_ranks_merge() {
         expect_error(merged, ErrorKind::InvalidArgument, &["trace 1", why]);
     }
 }
+
+#[test]
+fn a_stored_trace_of_version_1_merges_whole() {
+    let stored = include_str!("trace_1.json");
+    let merged = merge_chrome_traces([stored]).unwrap();
+    assert_eq!(ranks_named(&merged), ["rank 0", "rank 1", "rank 2"]);
+    for phase in ["M", "X"] {
+        assert_eq!(events(&merged, phase), events(stored, phase));
+    }
+}
