@@ -7,7 +7,7 @@ use candle_core::backprop::GradStore;
 use candle_core::{Device, Result, Tensor, Var};
 use candle_nn::{Optimizer, VarMap};
 use nccl::Config;
-use nccl_train::{AdamW, AdamWConfig, Metrics, SyncConfig};
+use nccl_train::{AdamW, AdamWConfig, Loaded, Metrics, SyncConfig};
 
 use crate::error::{InCandle, invalid};
 use crate::norm::check_max_norm;
@@ -157,26 +157,26 @@ impl DistributedAdamW {
     ///
     /// On every rank, and with nothing changed, if the file is missing, damaged, of a later version
     /// or of other variables. Also if a rank is lost or late.
-    pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
+    pub fn load(&mut self, path: impl AsRef<Path>) -> Result<Loaded> {
         // Into a new one, so that no rank changes unless all could read the file.
         let sync = &mut self.buckets.sync;
         let mut adamw = AdamW::new(sync, &AdamWConfig::default()).in_candle()?;
-        let loaded = adamw.load(sync, path).map(drop).in_candle();
-        self.on_all_ranks("load", loaded)?;
+        let loaded = adamw.load(sync, path).in_candle();
+        let loaded = self.on_all_ranks("load", loaded)?;
         self.learning_rate = adamw.learning_rate();
         self.adamw = adamw;
-        Ok(())
+        Ok(loaded)
     }
 
     /// Shares an outcome that `nccl-train` could not, as its communicator had one rank.
-    fn on_all_ranks(&mut self, call: &str, outcome: Result<()>) -> Result<()> {
+    fn on_all_ranks<T>(&mut self, call: &str, outcome: Result<T>) -> Result<T> {
         if self.averaged_first.is_none() {
             return outcome;
         }
         let has_failed = on_any_rank(&mut *self.sync, outcome.is_err());
-        outcome?;
+        let value = outcome?;
         match has_failed? {
-            false => Ok(()),
+            false => Ok(value),
             true => Err(invalid(format!(
                 "another rank could not {call} the optimiser's state"
             ))),

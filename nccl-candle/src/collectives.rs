@@ -93,6 +93,7 @@ impl Collectives {
     }
 
     /// The number of ranks.
+    #[doc(alias = "size")]
     pub fn world_size(&self) -> usize {
         self.comm.size()
     }

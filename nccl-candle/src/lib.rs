@@ -51,7 +51,7 @@ mod variables;
 pub use adamw::{DistributedAdamW, DistributedAdamWConfig};
 pub use collectives::Collectives;
 pub use error::nccl_cause;
-pub use nccl_train::{AdamWConfig, Compression, Density, Metrics, SyncConfig};
+pub use nccl_train::{AdamWConfig, Compression, Density, Loaded, Metrics, SyncConfig};
 pub use norm::{clip_gradient_norm, gradient_norm};
 pub use port::recover;
 pub use shard::{shard, shard_range};

@@ -35,6 +35,7 @@ pub trait GradientSynchronizer: Any + Debug + Send {
     fn rank(&self) -> usize;
 
     /// The number of ranks.
+    #[doc(alias = "size")]
     fn world_size(&self) -> usize;
 
     /// Waits until every rank has called this.

@@ -4,7 +4,7 @@ use candle_core::{DType, Device, Device::Cpu, Result, Tensor};
 use candle_nn::{AdamW, Optimizer, ParamsAdamW, VarMap};
 use nccl::ErrorKind::InvalidArgument;
 use nccl_candle::{AdamWConfig, Backend, Distributed, DistributedAdamW, DistributedAdamWConfig};
-use nccl_candle::{SyncConfig, shard};
+use nccl_candle::{Compression, SyncConfig, shard};
 
 use crate::support::*;
 
@@ -185,6 +185,31 @@ fn a_run_resumes_with_another_back_end_and_number_of_ranks() {
             assert_close(&weights(&vars), &expected, 1e-5);
             Ok(())
         });
+    }
+}
+
+#[test]
+fn a_load_says_when_it_drops_the_residuals_of_compression() {
+    let folder = tempfile::tempdir().unwrap();
+    let state = folder.path().join("state");
+    let lossy =
+        Distributed::default().sync_config(SyncConfig::default().compression(Compression::Int8));
+    let team = |count| lossy.for_devices(&vec![Cpu; count]).unwrap();
+    on_threads(team(2), |_, sync| {
+        let vars = model(&Cpu);
+        let mut adamw = optimiser(&vars, sync)?;
+        run(&mut adamw, &vars, 1)?;
+        adamw.save(&state)
+    });
+    for (count, are_dropped) in [(2, false), (3, true)] {
+        let loaded = on_threads(team(count), |_, sync| {
+            optimiser(&model(&Cpu), sync)?.load(&state)
+        });
+        assert!(
+            loaded
+                .iter()
+                .all(|loaded| loaded.dropped_residuals() == are_dropped)
+        );
     }
 }
 

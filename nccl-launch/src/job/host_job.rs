@@ -32,6 +32,7 @@ impl HostJob {
     }
 
     /// The number of ranks.
+    #[doc(alias = "world_size")]
     pub fn size(&self) -> usize {
         self.crew.membership.members.len()
     }

@@ -95,6 +95,7 @@ impl Job {
     }
 
     /// The number of ranks. A recovery can lower it.
+    #[doc(alias = "world_size")]
     pub fn size(&self) -> usize {
         self.crew.membership.members.len()
     }

@@ -133,6 +133,7 @@ impl Communicator {
 
     /// The number of ranks.
     #[doc(alias = "ncclCommCount")]
+    #[doc(alias = "world_size")]
     #[inline]
     pub fn size(&self) -> usize {
         self.core.size
