@@ -113,6 +113,14 @@ impl Error {
         self.edit(|details| details.message = format!("{what}: {}", details.message))
     }
 
+    /// Adds a later error to the message, unless it is this very one.
+    pub(crate) fn followed_by(self, later: &Self) -> Self {
+        if Arc::ptr_eq(&self.0, &later.0) {
+            return self;
+        }
+        self.edit(|details| details.message = format!("{}; then {later}", details.message))
+    }
+
     fn edit(mut self, change: impl FnOnce(&mut Details)) -> Self {
         change(Arc::make_mut(&mut self.0));
         self

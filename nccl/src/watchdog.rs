@@ -1,11 +1,11 @@
-//! The threads that keep deadlines while nobody waits, ask supervisors, and wake futures. The last
-//! two run the user's code, which may block, so each duty has a thread of its own.
+//! The threads that keep deadlines while nobody waits, query CUDA's events, ask supervisors, and wake
+//! futures. All but the first call code that may block, so each duty has a thread of its own.
 
 use std::sync::{Arc, PoisonError, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::Result;
-use crate::comm::Core;
+use crate::comm::{AbandonedInits, Core, Families};
 use crate::native::spawn;
 use crate::stream::Waiting;
 use crate::sync::{Condvar, Mutex, lock};
@@ -14,9 +14,14 @@ use crate::sync::{Condvar, Mutex, lock};
 /// late and fires up to one tick late.
 const TICK: Duration = Duration::from_millis(100);
 
-/// One per runtime.
+/// One per runtime. It also has what the runtime's communicators share.
 pub(crate) struct Watchdog {
+    pub families: Families,
+    pub abandoned_inits: AbandonedInits,
+    /// Each abort that is joining the thread of a non-blocking call holds a clone.
+    pub joining: Arc<()>,
     clocks: Arc<Duty<Core>>,
+    events: Arc<Duty<Core>>,
     supervisors: Arc<Duty<Core>>,
     futures: Arc<Duty<Waiting>>,
 }
@@ -24,7 +29,13 @@ pub(crate) struct Watchdog {
 impl Default for Watchdog {
     fn default() -> Self {
         Self {
-            clocks: Duty::new("nccl-watchdog", |core| core.patrol().then_some(TICK)),
+            families: Families::default(),
+            abandoned_inits: AbandonedInits::default(),
+            joining: Arc::default(),
+            clocks: Duty::new("nccl-watchdog", |core| {
+                core.keep_deadlines().then_some(TICK)
+            }),
+            events: Duty::new("nccl-events", |core| core.patrol().then_some(TICK)),
             supervisors: Duty::new("nccl-supervise", |core| core.supervise().then_some(TICK)),
             futures: Duty::new("nccl-wake", |waiting| waiting.poll()),
         }
@@ -36,7 +47,14 @@ impl Watchdog {
         if core.config.supervisor.is_some() {
             self.supervisors.add(core)?;
         }
+        self.events.add(core)?;
         self.clocks.add(core)
+    }
+
+    /// How long the present round of querying events has taken.
+    pub fn waiting_for_cuda(&self) -> Duration {
+        let began = lock(&self.events.state).round_began;
+        began.map_or(Duration::ZERO, |began| began.elapsed())
     }
 
     pub fn wake_when_done(&self, waiting: &Arc<Waiting>) -> Result<()> {
@@ -62,6 +80,7 @@ struct Duty<T> {
 struct State<T> {
     running: bool,
     urgent: bool,
+    round_began: Option<Instant>,
     /// Only the thread removes any.
     charges: Vec<Weak<T>>,
 }
@@ -71,6 +90,7 @@ impl<T: Send + Sync + 'static> Duty<T> {
         let state = State {
             running: false,
             urgent: false,
+            round_began: None,
             charges: Vec::new(),
         };
         Arc::new(Self {
@@ -106,6 +126,7 @@ impl<T: Send + Sync + 'static> Duty<T> {
             pause = pauses.iter().flatten().copied().min().unwrap_or(TICK);
             let mut goes_on = pauses.iter().map(Option::is_some);
             let mut state = lock(&self.state);
+            state.round_began = None;
             state.charges.retain(|_| goes_on.next().unwrap_or(true));
         }
     }
@@ -116,6 +137,7 @@ impl<T: Send + Sync + 'static> Duty<T> {
             .wait_timeout_while(lock(&self.state), pause, |state| !state.urgent)
             .unwrap_or_else(PoisonError::into_inner);
         state.running = std::mem::take(&mut state.urgent) || !state.charges.is_empty();
+        state.round_began = state.running.then(Instant::now);
         state.running.then(|| state.charges.clone())
     }
 }

@@ -1,14 +1,17 @@
-//! Calls that wait for the other ranks on the host. They cannot be cancelled, so each runs on a
+//! Calls that wait for the other ranks on the host. Only an abort ends them, so each runs on a
 //! thread of its own, and the communicator fails at the deadline.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use nccl_sys::ncclInvalidArgument;
+
 use super::newborn::GLANCE;
 use super::{Core, Turn};
 use crate::backoff::poll;
-use crate::native::{NcclFailure, Task};
+use crate::native::{GroupedAbort, NcclFailure, Task, nccl};
+use crate::sync::MutexGuard;
 use crate::{Error, ErrorKind, Result};
 
 impl Core {
@@ -77,14 +80,71 @@ impl Core {
     }
 }
 
-impl Turn<'_> {
+impl<'a> Turn<'a> {
+    /// Must come before a call that starts a job, which is how NCCL runs a call of a non-blocking
+    /// communicator. An abort joins only a job that has been started, so it is held off until the
+    /// result is dropped.
+    pub fn begin_job(&mut self) -> Result<Option<MutexGuard<'a, ()>>> {
+        let core = self.core();
+        if !core.is_nonblocking() {
+            return Ok(None);
+        }
+        let held = core.gate.hold_off_abort().ok_or_else(|| core.why_shut())?;
+        self.has_unjoined_job = true;
+        Ok(Some(held))
+    }
+
+    /// Makes a call that may start a job, and waits until NCCL has ended it.
+    pub fn call(&mut self, call: impl FnOnce() -> Result<(), NcclFailure>) -> Result<()> {
+        let held = self.begin_job()?;
+        let called = call();
+        drop(held);
+        self.settle(called)
+    }
+
+    /// Like [`call`](Self::call), for a split or a shrink. `core` is this turn's communicator.
+    ///
+    /// Until the child is ready, its parent points at the child's abort flags, so that aborting the
+    /// parent ends the call. A group lets the abort be held off just while NCCL sets those flags up.
+    pub(super) fn make_child(
+        &mut self,
+        core: &Arc<Core>,
+        call: impl FnOnce() -> Result<(), NcclFailure>,
+    ) -> Result<()> {
+        let libs = core.libs();
+        let held = core.gate.hold_off_abort().ok_or_else(|| core.why_shut())?;
+        self.has_unjoined_job = core.is_nonblocking();
+        let grouped = GroupedAbort::is_supported(libs) && !core.is_nonblocking();
+        if grouped {
+            // SAFETY: takes no arguments, and is ended below.
+            unsafe { nccl!(libs, ncclGroupStart()) }.map_err(|failure| self.explain(failure))?;
+        }
+        let mut called = call();
+        if let Err(failure) = called
+            && failure.code == Some(ncclInvalidArgument)
+        {
+            let error = self.explain(failure);
+            core.fail(error.clone());
+            let message = "NCCL has freed the flags of the child that it refused, and an abort would write to them";
+            core.leak(Error::new(error.kind(), message));
+        }
+        drop(held);
+        if grouped {
+            // SAFETY: takes no arguments, and the turn keeps the handle live.
+            called = called.and(unsafe { nccl!(libs, ncclGroupEnd()) });
+        }
+        self.settle(called)
+    }
+
     /// Waits until NCCL has ended a call. A pending one may have said success, so the state is read
     /// whatever it returned.
-    pub fn settle(&self, called: Result<(), NcclFailure>) -> Result<()> {
+    pub fn settle(&mut self, called: Result<(), NcclFailure>) -> Result<()> {
         let core = self.core();
-        match called {
-            Err(failure) if !failure.is_in_progress() => Err(self.explain(failure)),
-            _ => poll(|| core.read_state().unwrap_or_else(|| Err(core.why_shut()))),
+        if let Some(failure) = called.err().filter(|failure| !failure.is_in_progress()) {
+            return Err(self.explain(failure));
         }
+        poll(|| core.read_state().unwrap_or_else(|| Err(core.why_shut())))?;
+        self.has_unjoined_job = false;
+        Ok(())
     }
 }

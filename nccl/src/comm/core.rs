@@ -1,8 +1,9 @@
 //! What a communicator shares with its streams, its events and the watchdog.
 
 use std::cell::UnsafeCell;
-use std::sync::Arc;
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::thread::ThreadId;
 
 use nccl_sys::{ncclComm_t, ncclSuccess};
@@ -11,9 +12,11 @@ use super::Lane;
 use super::gate::Gate;
 use super::kin::Kin;
 use super::recorder::Recorder;
+use super::siblings::Siblings;
+use super::state::{State, Trigger};
 use super::supervisor::BLAME_LIMIT;
 use super::turn::Issuer;
-use super::watch::Clocks;
+use super::watch::{Clocks, Span};
 use crate::graph::Dependents;
 use crate::memory::Registrations;
 use crate::native::{Context, Libs, NcclFailure, Ptr, nccl, run_within, spawn};
@@ -51,21 +54,17 @@ pub(crate) struct Core {
     pub approver: Mutex<Option<ThreadId>>,
     /// Grows by one when a split begins, and by one when it ends.
     pub(super) split_edges: AtomicU64,
-    /// An op has timed out, and the failure waits for the supervisor's explanation.
-    pub(super) explaining: AtomicBool,
-    /// NCCL has reported an error, and the failure waits for the supervisor to name a rank.
-    pub(super) blaming: AtomicBool,
-    /// Revoking or aborting the handle would write to freed memory, so it leaks.
-    pub(super) untouchable: AtomicBool,
-    /// The attempt to stop a failed communicator's kernels has ended.
-    pub(super) stopped: AtomicBool,
-    /// That was by a revoke, and no communicator has been made from it since.
-    pub(super) revoked: AtomicBool,
+    /// Why the handle leaks, if it does.
+    pub(super) teardown_error: OnceLock<Error>,
+    pub(super) siblings: Arc<Siblings>,
     /// Set if it shares resources, or its children may.
     pub(super) kin: Option<Arc<Kin>>,
     /// Set if the handle is borrowed. It is emptied where another would be freed.
     pub(super) keeper: Option<Mutex<Option<Keeper>>>,
     pub(super) lanes: Mutex<Vec<Arc<Lane>>>,
+    /// In the order of issue, which is the order in which NCCL runs one communicator's ops.
+    pub(super) spans: Mutex<VecDeque<Span>>,
+    /// Never held during a call of CUDA's, as `spans` is.
     pub(super) clocks: Mutex<Clocks>,
     pub graphs: Dependents,
     pub registrations: Registrations,
@@ -132,24 +131,22 @@ impl Core {
             ready: Ready::new(device.context(), size),
             context: device.context().clone(),
             watchdog: device.runtime().0.watchdog.clone(),
-            blaming: AtomicBool::new(false),
-            untouchable: AtomicBool::new(false),
+            teardown_error: OnceLock::new(),
+            siblings: device.runtime().0.watchdog.families.siblings(family),
             rank,
             size,
             family,
             asked_nonblocking: config.is_nonblocking(),
             config,
             nonblocking: AtomicBool::new(terms.nonblocking),
-            stopped: AtomicBool::new(false),
-            revoked: AtomicBool::new(false),
             kin: terms.kin,
             keeper: terms.keeper.map(|keeper| Mutex::new(Some(keeper))),
             self_timed: AtomicBool::new(false),
             needs_approval: AtomicBool::new(false),
             approver: Mutex::default(),
             split_edges: AtomicU64::new(0),
-            explaining: AtomicBool::new(false),
             lanes: Mutex::default(),
+            spans: Mutex::default(),
             clocks: Mutex::default(),
             graphs: Dependents::default(),
             registrations: Registrations::default(),
@@ -161,7 +158,7 @@ impl Core {
         &self.libs
     }
 
-    pub fn context(&self) -> &Context {
+    pub fn context(&self) -> &Arc<Context> {
         &self.context
     }
 
@@ -188,8 +185,14 @@ impl Core {
     /// Reads NCCL's asynchronous error, and fails the communicator if there is one. Returns `false`
     /// if there is no verdict just now.
     pub fn probe(self: &Arc<Self>) -> bool {
+        if self.gate.is_shut() {
+            return true;
+        }
         // On a non-blocking communicator the read joins the job that a call is setting up.
-        let _pass = match self.is_nonblocking().then(|| self.gate.try_enter()) {
+        let _pass = match self
+            .is_nonblocking()
+            .then(|| self.gate.try_enter(State::is_open))
+        {
             Some(None) => return self.gate.is_shut(),
             pass => pass,
         };
@@ -201,7 +204,7 @@ impl Core {
         // op is confirmed.
         if self.config.supervisor.is_none() {
             self.fail(error);
-        } else if !self.blaming.swap(true, Relaxed) {
+        } else if self.advance(Trigger::Diagnose) {
             let (core, cause) = (self.clone(), error.clone());
             let blame = move || {
                 let (asker, echo) = (core.clone(), cause.clone());
@@ -231,7 +234,7 @@ impl Core {
         }
     }
 
-    /// Whether NCCL has finished its last call, or its error. `None` if the gate is shut.
+    /// Whether NCCL has finished its last call, or its error. `None` once the handle is being given up.
     pub fn read_state(&self) -> Option<Result<bool>> {
         // SAFETY: a prober's handle is live.
         self.gate

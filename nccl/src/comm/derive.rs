@@ -4,11 +4,13 @@ use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering};
+use std::time::Duration;
 
-use nccl_sys::{NCCL_SHRINK_DEFAULT, ncclInvalidArgument};
+use nccl_sys::NCCL_SHRINK_DEFAULT;
 
 use super::core::Terms;
 use super::newborn::{Newborn, discard, hash, not_all_came};
+use super::state::{State, Trigger};
 use super::{Communicator, Core};
 use crate::native::{Task, nccl};
 use crate::{Config, Device, Error, Result};
@@ -85,15 +87,16 @@ fn derive_child(
     // If a split fails, NCCL crashes on the ranks that passed NCCL_SPLIT_NOCOLOR. So such a rank
     // makes a communicator of its own, under a color that no other has but by a 2^-31 chance.
     let lone_color = (hash((family, parent.rank)) >> 33) as c_int;
+    let comm = turn.handle();
     // SAFETY: the turn keeps the handle live. All pointers stay valid until NCCL has settled or
     // the parent is aborted, and `config` outlives the child.
-    let called = unsafe {
+    let outcome = turn.make_child(parent, || unsafe {
         match how {
             Derivation::Split { key, .. } => {
                 nccl!(
                     libs,
                     ncclCommSplit(
-                        turn.handle(),
+                        comm,
                         color.unwrap_or(lone_color),
                         key,
                         slot.as_ptr(),
@@ -106,7 +109,7 @@ fn derive_child(
                 nccl!(
                     libs,
                     ncclCommShrink(
-                        turn.handle(),
+                        comm,
                         list,
                         count,
                         slot.as_ptr(),
@@ -116,12 +119,7 @@ fn derive_child(
                 )
             }
         }
-    };
-    // Until a child is ready, its parent points at the child's abort flags, and stopping the
-    // parent writes to them. NCCL frees them when it refuses the child's config.
-    let refused = called.is_err_and(|failure| failure.code == Some(ncclInvalidArgument));
-    parent.untouchable.store(refused, Ordering::Release);
-    let outcome = turn.settle(called);
+    });
     parent.split_edges.fetch_add(edge, Ordering::Relaxed);
     parent.self_timed.store(false, Ordering::Relaxed);
     drop(turn);
@@ -130,10 +128,8 @@ fn derive_child(
         parent.fail_and_blame(error.clone().during(subject));
     };
     if let Err(error) = &outcome {
-        // Aborting the child frees those flags too, so the parent goes first. That also joins
-        // NCCL's thread, which may still put a half-built child in the slot.
         fail_parent(error);
-        let _ = parent.free();
+        parent.free_before_child()?;
         if parent.is_borrowed() {
             // Its owner has yet to abort it, so the child must leak.
             return outcome.map(|()| None);
@@ -145,7 +141,7 @@ fn derive_child(
     };
     outcome?;
     // The abort of a child that is dropped here also stops a parent that it shares with.
-    let (nonblocking, place) = (newborn.settle(Ok(()), &config))
+    let (nonblocking, place) = (newborn.settle(Ok(()), &config, || false))
         .and_then(|nonblocking| Ok((nonblocking, newborn.place(family)?)))
         .inspect_err(|error| kin.iter().for_each(|_| fail_parent(error)))?;
     if matches!(how, Derivation::Split { color: None, .. }) {
@@ -158,6 +154,15 @@ fn derive_child(
     let mut terms = Terms::new(&config, nonblocking || parent.is_forced_nonblocking());
     terms.kin = kin.or(terms.kin);
     newborn.adopt(place, config, terms).map(Some)
+}
+
+impl Core {
+    /// Frees the failed parent of a half-built child, which must go first: it points at the child's
+    /// abort flags, and its abort joins NCCL's thread, which may yet put the child in its slot.
+    pub(super) fn free_before_child(self: &Arc<Self>) -> Result<()> {
+        self.advance(Trigger::Abort);
+        self.await_state(Duration::MAX, State::is_final).map(drop)
+    }
 }
 
 impl Derivation {

@@ -1,37 +1,42 @@
 //! Who may touch an NCCL communicator's handle, and when.
 //!
-//! | Role | Does | Excludes |
-//! |---|---|---|
-//! | caller | enqueues, splits | other callers |
-//! | prober | reads the asynchronous error | other probers |
-//! | stopper | revokes, even under a stuck caller | probers, the freer |
-//! | freer | aborts or destroys, once | everyone, for good |
+//! | To do this | A thread needs |
+//! |---|---|
+//! | Call NCCL | The [`Pass`], of which there is one |
+//! | Read the asynchronous error | [`Gate::probe`], which does not need the pass |
+//! | Make a call that an abort must not overlap | The pass and [`Gate::hold_off_abort`] |
+//! | Raise the abort flag, even beside a stuck call | To have entered `Aborting`, then [`Gate::await_probes_and_holds`] |
+//! | Free the handle | To have entered `Freeing` with the pass, then the same |
 //!
-//! Once the gate is shut no caller or prober gets in, and only then may a stopper or freer start.
-//! This file uses nothing but `crate::sync`, so that loom can check it as it is.
+//! This file uses nothing but `crate::sync` and `state`, so that loom can check it as it is.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use crate::sync::{AtomicU32, Condvar, Mutex, lock, wait};
+use super::state::{State, Trigger};
+use crate::sync::{AtomicU32, Condvar, Mutex, MutexGuard, lock, wait};
 
-/// A caller is inside.
+/// A thread has the pass.
 const HELD: u32 = 1;
-/// Someone sleeps until the caller leaves.
+/// Someone sleeps until the pass is given back.
 const AWAITED: u32 = 2;
-const SHUT: u32 = 4;
-/// `cause` is set. Implies `SHUT`.
-const FAILED: u32 = 8;
-/// The freer has finished.
-const FREED: u32 = 16;
+/// `cause` is set.
+const FAILED: u32 = 4;
+/// The bits from here on are the number of the state.
+const STATE_SHIFT: u32 = 3;
 
-/// One word holds both the lock and the failure mark, so an enqueue checks both in one step.
+fn state_in(word: u32) -> State {
+    State::ALL[(word >> STATE_SHIFT) as usize]
+}
+
+/// One word holds both the lock and the state, so an enqueue checks both in one step.
 pub(crate) struct Gate<E> {
-    state: AtomicU32,
-    /// Also the lock for sleeping on `changed`.
+    word: AtomicU32,
+    /// The first cause of failure. Its lock is also held for every transition, and for sleeping on
+    /// `changed`.
     cause: Mutex<Option<E>>,
     changed: Condvar,
     probing: Mutex<()>,
-    ending: Mutex<()>,
+    holding_off_abort: Mutex<()>,
 }
 
 /// The right to call NCCL on the handle.
@@ -40,110 +45,102 @@ pub(crate) struct Pass<'a, E>(&'a Gate<E>);
 impl<E: Clone> Gate<E> {
     pub fn new() -> Self {
         Self {
-            state: AtomicU32::new(0),
+            word: AtomicU32::new(0),
             cause: Mutex::new(None),
             changed: Condvar::new(),
             probing: Mutex::new(()),
-            ending: Mutex::new(()),
+            holding_off_abort: Mutex::new(()),
         }
     }
 
-    /// `None` if the gate is shut or busy.
+    /// The one place where the state changes. It keeps `cause` unless there is an earlier one, and
+    /// returns the new state if `trigger` leads to one.
+    pub fn transition(&self, trigger: Trigger, cause: Option<E>) -> Option<State> {
+        let mut first_cause = lock(&self.cause);
+        *first_cause = first_cause.take().or(cause);
+        let failed = if first_cause.is_some() { FAILED } else { 0 };
+        let old = self.state();
+        let new = old.after(trigger);
+        let state = (new.unwrap_or(old) as u32) << STATE_SHIFT;
+        let change = |word| Some(word & (HELD | AWAITED) | failed | state);
+        let _ = self.word.fetch_update(AcqRel, Acquire, change);
+        self.changed.notify_all();
+        new
+    }
+
+    pub fn state(&self) -> State {
+        state_in(self.word.load(Acquire))
+    }
+
+    pub fn failure(&self) -> Option<E> {
+        (self.word.load(Acquire) & FAILED != 0)
+            .then(|| lock(&self.cause).clone())
+            .flatten()
+    }
+
+    /// The pass, if it is free and the state is `Active`.
     #[inline]
-    pub fn try_enter(&self) -> Option<Pass<'_, E>> {
-        self.state
+    pub fn try_enter_active(&self) -> Option<Pass<'_, E>> {
+        self.word
             .compare_exchange(0, HELD, Acquire, Relaxed)
             .ok()
             .map(|_| Pass(self))
     }
 
-    /// Waits its turn. `None` as soon as the gate is shut, even if the caller inside is stuck.
-    pub fn enter(&self) -> Option<Pass<'_, E>> {
-        if let Some(pass) = self.try_enter() {
+    /// The pass, if it is free and the state is `wanted`.
+    pub fn try_enter(&self, wanted: impl Fn(State) -> bool) -> Option<Pass<'_, E>> {
+        let claim = |word| (word & HELD == 0 && wanted(state_in(word))).then_some(word | HELD);
+        let claimed = self.word.fetch_update(Acquire, Relaxed, claim);
+        claimed.ok().map(|_| Pass(self))
+    }
+
+    /// Waits for the pass. `None` as soon as the state is not `wanted`, even if the holder is stuck.
+    pub fn enter(&self, wanted: impl Fn(State) -> bool) -> Option<Pass<'_, E>> {
+        if let Some(pass) = self.try_enter(&wanted) {
             return Some(pass);
         }
+        let claim = |word| {
+            let bit = if word & HELD == 0 { HELD } else { AWAITED };
+            wanted(state_in(word)).then_some(word | bit)
+        };
         let mut sleeping = lock(&self.cause);
-        loop {
-            let claim = |state| match state {
-                0 => Some(HELD),
-                _ if state & SHUT == 0 => Some(state | AWAITED),
-                _ => None,
-            };
-            match self.state.fetch_update(Acquire, Relaxed, claim) {
-                Ok(0) => return Some(Pass(self)),
-                Ok(_) => sleeping = wait(&self.changed, sleeping),
-                Err(_) => return None,
-            }
-        }
-    }
-
-    /// Runs `read` unless the gate is shut. It must not block.
-    pub fn probe<R>(&self, read: impl FnOnce() -> R) -> Option<R> {
-        let _probing = lock(&self.probing);
-        (!self.is_shut()).then(read)
-    }
-
-    /// Marks the failure and shuts the gate. Returns whether this is the first failure.
-    pub fn fail(&self, cause: E) -> bool {
-        let mut slot = lock(&self.cause);
-        let first = slot.is_none();
-        slot.get_or_insert(cause);
-        self.state.fetch_or(SHUT | FAILED, AcqRel);
-        self.changed.notify_all();
-        first
-    }
-
-    /// Shuts the gate with no failure.
-    pub fn shut(&self) {
-        let _sleeping = lock(&self.cause);
-        self.state.fetch_or(SHUT, AcqRel);
-        self.changed.notify_all();
-    }
-
-    pub fn failure(&self) -> Option<E> {
-        (self.state.load(Acquire) & FAILED != 0)
-            .then(|| lock(&self.cause).clone())
-            .flatten()
-    }
-
-    /// Runs `revoke` unless the handle is freed. The gate must be shut.
-    pub fn stop<R>(&self, revoke: impl FnOnce() -> R) -> Option<R> {
-        let _ending = lock(&self.ending);
-        drop(lock(&self.probing));
-        (!self.is_freed()).then(revoke)
-    }
-
-    /// Runs `free` once nobody else uses the handle, unless it is freed already. Either way it is
-    /// freed on return. The gate must be shut.
-    pub fn free<R>(&self, free: impl FnOnce() -> R) -> Option<R> {
-        // The caller may need a stopper to wake it, so wait for it before keeping stoppers out.
-        let mut sleeping = lock(&self.cause);
-        while self.state.fetch_or(AWAITED, Acquire) & HELD != 0 {
+        while self.word.fetch_update(Acquire, Relaxed, claim).ok()? & HELD != 0 {
             sleeping = wait(&self.changed, sleeping);
         }
-        drop(sleeping);
-        self.stop(|| {
-            let outcome = free();
-            self.state.fetch_or(FREED, Release);
-            outcome
-        })
+        Some(Pass(self))
+    }
+
+    /// Runs `read` unless the handle is being given up. It must not block.
+    pub fn probe<R>(&self, read: impl FnOnce() -> R) -> Option<R> {
+        let _probing = lock(&self.probing);
+        self.state().keeps_handle().then(read)
+    }
+
+    /// Keeps an abort from beginning until the result is dropped. `None` if it is too late for that.
+    pub fn hold_off_abort(&self) -> Option<MutexGuard<'_, ()>> {
+        let held = lock(&self.holding_off_abort);
+        self.state().keeps_handle().then_some(held)
+    }
+
+    /// Waits for the probes and holds that began while the handle was still kept. None can follow.
+    pub fn await_probes_and_holds(&self) {
+        drop(lock(&self.holding_off_abort));
+        drop(lock(&self.probing));
     }
 
     pub fn is_held(&self) -> bool {
-        self.state.load(Acquire) & HELD != 0
+        self.word.load(Acquire) & HELD != 0
     }
 
+    /// Whether the user's calls are refused.
     pub fn is_shut(&self) -> bool {
-        self.state.load(Acquire) & SHUT != 0
+        !self.state().is_open()
     }
 
-    /// No caller is inside, and none ever will be.
+    /// No op is being enqueued, and none ever will be.
     pub fn is_deserted(&self) -> bool {
-        self.state.load(Acquire) & (SHUT | HELD) == SHUT
-    }
-
-    pub fn is_freed(&self) -> bool {
-        self.state.load(Acquire) & FREED != 0
+        let word = self.word.load(Acquire);
+        word & HELD == 0 && !state_in(word).is_open()
     }
 }
 
@@ -151,7 +148,7 @@ impl<E> Gate<E> {
     /// Returns whether the gate is still open.
     #[inline]
     fn release(&self) -> bool {
-        self.state
+        self.word
             .compare_exchange(HELD, 0, Release, Relaxed)
             .is_ok()
             || self.release_and_wake()
@@ -160,9 +157,9 @@ impl<E> Gate<E> {
     #[cold]
     fn release_and_wake(&self) -> bool {
         let _sleeping = lock(&self.cause);
-        let state = self.state.fetch_and(!(HELD | AWAITED), AcqRel);
+        let word = self.word.fetch_and(!(HELD | AWAITED), AcqRel);
         self.changed.notify_all();
-        state & SHUT == 0
+        state_in(word).is_open()
     }
 }
 

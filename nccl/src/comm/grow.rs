@@ -45,9 +45,9 @@ impl Communicator {
             }
             let mut raw = ncclUniqueId::default();
             // SAFETY: the turn keeps the handle live, and the out-pointer is valid.
-            turn.settle(unsafe {
-                nccl!(core.libs(), ncclCommGetUniqueId(turn.handle(), &mut raw))
-            })?;
+            let called =
+                unsafe { nccl!(core.libs(), ncclCommGetUniqueId(turn.handle(), &mut raw)) };
+            turn.settle(called)?;
             let id = UniqueId::from_raw(raw);
             turn.invitation = Some((id, core.split_edges.load(Ordering::Relaxed)));
             Ok(id)
@@ -153,8 +153,8 @@ fn grow_child(
     // child is ready or aborted.
     let slot = AtomicPtr::new(ptr::null_mut());
     parent.self_timed.store(true, Ordering::Relaxed);
-    // SAFETY: the turn and the slot outlast the newborn, and `config` outlives the child.
-    let called = unsafe {
+    // SAFETY: the turn outlasts the call, and `config` the child.
+    let call = || unsafe {
         nccl!(
             libs,
             ncclCommGrow(
@@ -167,11 +167,10 @@ fn grow_child(
             )
         )
     };
-    let newborn = Newborn {
-        comm: slot.load(Ordering::Acquire),
-        device,
-    };
-    let nonblocking = newborn.settle(called, &config).inspect_err(|error| {
+    let given_up = || parent.gate.is_shut();
+    // SAFETY: the call writes to the slot, which outlasts the newborn.
+    let made = unsafe { Newborn::make(device, &config, &slot, &given_up, call) };
+    let (newborn, nonblocking) = made.inspect_err(|error| {
         parent.fail_and_blame(error.clone().during(format!("grow on {}", parent.name())));
     })?;
     parent.self_timed.store(false, Ordering::Relaxed);

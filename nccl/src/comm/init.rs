@@ -3,19 +3,52 @@
 use std::collections::HashSet;
 use std::ffi::c_int;
 use std::ptr;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicPtr, Ordering};
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use super::core::{Place, Terms};
 use super::newborn::{GLANCE, Newborn, discard, hash, not_all_came};
 use super::{Communicator, grow};
+use crate::backoff::poll_for;
 use crate::memory::open_pool_to_peers;
 use crate::native::{Task, nccl, outlast_new_exit_handlers, require};
-use crate::{Config, Device, Error, Result, UniqueId};
+use crate::sync::{Mutex, lock};
+use crate::{Config, Device, Error, ErrorKind, Result, UniqueId};
 
 /// The most ranks in a communicator.
 pub(crate) const MAX_RANKS: usize = 1 << 20;
+
+/// The most inits of a runtime that may still be inside NCCL after their callers have given up. Each
+/// keeps a core busy until its missing ranks come, and before 2.22 NCCL cannot cancel it.
+const MAX_ABANDONED: usize = 8;
+
+/// Each init shares a flag with its threads, which says that the caller has given up.
+#[derive(Default)]
+pub(crate) struct AbandonedInits(Mutex<Vec<Weak<AtomicBool>>>);
+
+impl AbandonedInits {
+    fn add(&self, given_up: &Arc<AtomicBool>) {
+        given_up.store(true, Relaxed);
+        lock(&self.0).push(Arc::downgrade(given_up));
+    }
+
+    fn expect_room(&self) -> Result<()> {
+        let has_room = || {
+            let mut inits = lock(&self.0);
+            inits.retain(|init| init.strong_count() > 0);
+            Ok(inits.len() < MAX_ABANDONED)
+        };
+        // Those that NCCL can cancel end in about this time.
+        if poll_for(Duration::from_secs(1), has_room)? {
+            return Ok(());
+        }
+        let message = format!(
+            "{MAX_ABANDONED} earlier inits have failed and are still waiting inside NCCL, which cannot cancel them before 2.22. Restart the process, or use a newer NCCL"
+        );
+        Err(Error::new(ErrorKind::Unavailable, message))
+    }
+}
 
 /// What the ranks meet by.
 #[derive(Clone)]
@@ -50,6 +83,7 @@ pub(super) fn init(
         check_init(device, rank, &meeting, size, &config)
             .map_err(|error| error.during(subject(rank)))?;
     }
+    let given_up = Arc::new(AtomicBool::new(false));
     let start = |&(device, rank): &(&Device, usize)| {
         let family = match &meeting {
             Meeting::Id(id) => hash((id, device.count_init(*id))),
@@ -58,13 +92,24 @@ pub(super) fn init(
         };
         let place = Place { rank, size, family };
         let (device, meeting, config) = (device.clone(), meeting.clone(), config.clone());
+        let given_up = given_up.clone();
         Task::start(
             "nccl-init",
-            move || init_rank(device, &meeting, place, config),
+            move || init_rank(device, &meeting, place, config, &given_up),
             discard,
         )
     };
-    let tasks = ranks.iter().map(start).collect::<Result<Vec<_>>>()?;
+    let give_up = || {
+        ranks[0]
+            .0
+            .runtime()
+            .0
+            .watchdog
+            .abandoned_inits
+            .add(&given_up)
+    };
+    let tasks = ranks.iter().map(start).collect::<Result<Vec<_>>>();
+    let tasks = tasks.inspect_err(|_| give_up())?;
 
     // One rank's error leaves the others waiting, so all are looked at in turn.
     let mut comms: Vec<_> = tasks.iter().map(|_| None).collect();
@@ -94,6 +139,7 @@ pub(super) fn init(
     let gathered = gather();
     let comms = comms.into_iter().flatten().collect::<Vec<_>>();
     if gathered.is_err() {
+        give_up();
         comms.iter().for_each(Communicator::abort);
     }
     gathered.map(|()| comms)
@@ -134,7 +180,8 @@ fn check_init(
             }
         }
     }
-    config.to_raw(libs.version).map(drop)
+    config.to_raw(libs.version)?;
+    device.runtime().0.watchdog.abandoned_inits.expect_room()
 }
 
 fn check_ids(ids: &[UniqueId], size: usize) -> Result<()> {
@@ -158,6 +205,7 @@ fn init_rank(
     meeting: &Meeting,
     place: Place,
     config: Arc<Config>,
+    given_up: &AtomicBool,
 ) -> Result<Communicator> {
     let libs = &device.context().libs;
     device.context().adopt_thread()?;
@@ -168,9 +216,8 @@ fn init_rank(
     // writes it again until the communicator is ready or aborted.
     let slot = AtomicPtr::new(ptr::null_mut());
     let (comm, size, rank) = (slot.as_ptr(), place.size as c_int, place.rank as c_int);
-    // SAFETY: the slot outlasts the newborn, NCCL copies the ids, and `config` outlives the
-    // communicator.
-    let called = unsafe {
+    // SAFETY: the slot is valid, NCCL copies the ids, and `config` outlives the communicator.
+    let call = || unsafe {
         match meeting {
             Meeting::Id(id) => nccl!(
                 libs,
@@ -190,11 +237,10 @@ fn init_rank(
             ),
         }
     };
-    let newborn = Newborn {
-        comm: slot.load(Ordering::Acquire),
-        device: &device,
-    };
-    let nonblocking = newborn.settle(called, &config)?;
+    let given_up = || given_up.load(Relaxed);
+    // SAFETY: the call writes to the slot, which outlasts the newborn.
+    let (newborn, nonblocking) =
+        unsafe { Newborn::make(&device, &config, &slot, &given_up, call) }?;
     outlast_new_exit_handlers();
     let terms = Terms::new(&config, nonblocking);
     newborn.adopt(place, config, terms)

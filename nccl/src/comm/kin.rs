@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 use std::time::Instant;
 
+use super::state::{State, Trigger};
 use super::{Core, Turn};
 use crate::backoff::pause_after;
 use crate::sync::{Mutex, MutexGuard, lock};
@@ -49,9 +50,9 @@ impl Kin {
         lock(&self.members).live().collect()
     }
 
-    /// Marks every member failed, and returns those that had not been. None may be stopped before
+    /// Marks every member failed, and returns those that had not been, with their new states. None may be stopped before
     /// this returns: that ends the others' kernels too, which would look like success.
-    pub fn fail(&self, first: &Core, cause: Error) -> Vec<Arc<Core>> {
+    pub fn fail(&self, first: &Core, cause: Error) -> Vec<(Arc<Core>, State)> {
         let mut members = lock(&self.members);
         let echo = || {
             cause
@@ -59,12 +60,16 @@ impl Kin {
                 .during("a communicator that shares its resources has failed")
         };
         let echo = members.failure.get_or_insert_with(echo).clone();
-        let mark = |core: &Arc<Core>| {
-            let is_first = std::ptr::eq(&**core, first);
-            core.gate
-                .fail(if is_first { &cause } else { &echo }.clone())
+        let mark = |core: Arc<Core>| {
+            let cause = if std::ptr::eq(&*core, first) {
+                &cause
+            } else {
+                &echo
+            };
+            let state = core.gate.transition(Trigger::Fail, Some(cause.clone()))?;
+            Some((core, state))
         };
-        members.live().filter(mark).collect()
+        members.live().filter_map(mark).collect()
     }
 
     /// `None` while another thread calls a member.
@@ -78,19 +83,20 @@ impl Kin {
         })
     }
 
-    /// Waits until no other thread calls a member, or `check` fails.
-    pub fn enter(&self, check: impl Fn() -> Result<()>) -> Result<KinPass<'_>> {
+    /// Waits until no other thread calls a member. `None` once it is no longer `wanted`.
+    pub fn enter(&self, wanted: impl Fn() -> bool) -> Option<KinPass<'_>> {
         let started = Instant::now();
-        loop {
-            check()?;
+        while wanted() {
             match self.try_enter() {
-                Some(pass) => return Ok(pass),
                 None => thread::sleep(pause_after(started.elapsed())),
+                pass => return pass,
             }
         }
+        None
     }
 
-    /// Keeps the members' revokes and aborts apart.
+    /// Makes the members stop and free themselves one at a time, so that none takes another's work
+    /// for a stuck call.
     pub fn stop_alone(&self) -> MutexGuard<'_, ()> {
         lock(&self.stopping)
     }
@@ -99,7 +105,7 @@ impl Kin {
 impl Members {
     fn live(&self) -> impl Iterator<Item = Arc<Core>> {
         let cores = self.cores.iter().filter_map(Weak::upgrade);
-        cores.filter(|core| !core.gate.is_freed())
+        cores.filter(|core| core.gate.state() != State::Freed)
     }
 }
 

@@ -5,7 +5,9 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use super::state::State;
 use super::{Core, Turn};
+use crate::backoff::poll_for;
 use crate::stream::StreamState;
 use crate::sync::lock;
 use crate::{Error, Stream};
@@ -96,6 +98,35 @@ impl Core {
         stream.state.suspect();
     }
 
+    /// Whether NCCL has been handed an op that is not known to have succeeded.
+    pub(super) fn has_unconfirmed_ops(&self) -> bool {
+        let lanes = lock(&self.lanes);
+        lanes
+            .iter()
+            .any(|lane| lane.announced.load(Acquire) > lane.confirmed())
+    }
+
+    /// Waits until every stream has passed the ops of this failed communicator, or `ended` says
+    /// that they are over. Returns `false` if neither is seen within `limit`.
+    pub(super) fn await_streams(&self, limit: Duration, ended: impl Fn() -> bool) -> bool {
+        let lanes = lock(&self.lanes).clone();
+        let unconfirmed = lanes.iter().filter(|lane| !lane.is_confirmed());
+        let ends: Option<Vec<_>> = unconfirmed
+            .map(|lane| match lane.stream.upgrade() {
+                Some(stream) => stream.mark_end().map(Arc::new),
+                None => self.end_of_dropped_stream(lane),
+            })
+            .collect();
+        let passed = || {
+            let mut ends = ends.iter().flatten();
+            ends.all(|end| matches!(end.is_reached(), Ok(true)))
+        };
+        matches!(
+            poll_for(limit, || Ok(ended() || ends.is_some() && passed())),
+            Ok(true)
+        )
+    }
+
     /// Gives the verdict on ops up to `sequence`, which the stream is known to have passed. Returns
     /// `false` if there can be none just now.
     pub(super) fn settle(self: &Arc<Self>, lane: &Lane, sequence: u64) -> bool {
@@ -149,6 +180,10 @@ impl Pending {
         }
     }
 
+    pub fn core(&self) -> &Arc<Core> {
+        &self.core
+    }
+
     pub fn covers(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.lane, &other.lane)
             && self.sequence >= other.sequence
@@ -184,7 +219,7 @@ impl Pending {
 
     /// How long these ops may take to leave their stream once they have failed.
     pub fn patience(&self) -> Duration {
-        self.core.config.timeout.max(self.core.grace())
+        self.core.patience()
     }
 
     pub fn is_timed_by_waiter(&self) -> bool {
@@ -195,7 +230,7 @@ impl Pending {
     pub fn time_out_after(&self, stalled: Duration) -> bool {
         let late = stalled >= self.core.config.timeout
             && self.is_timed_by_waiter()
-            && !self.core.explaining.load(Acquire);
+            && self.core.gate.state() != State::Diagnosing;
         if late {
             self.core
                 .time_out_on_device(&self.lane, self.sequence.max(self.unwatched));

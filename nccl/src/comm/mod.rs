@@ -5,6 +5,7 @@ mod collective_call;
 mod core;
 mod derive;
 mod flight;
+mod free;
 mod gate;
 mod grow;
 mod init;
@@ -13,6 +14,9 @@ mod lane;
 mod newborn;
 mod recorder;
 mod salvage;
+mod siblings;
+mod state;
+mod stop;
 mod supervisor;
 mod suspend;
 mod teardown;
@@ -21,15 +25,16 @@ mod watch;
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, thread};
 
 pub(crate) use self::core::Core;
 use derive::Derivation;
 pub use flight::{FlightRecord, OpRecord};
-pub(crate) use init::MAX_RANKS;
 use init::Meeting;
+pub(crate) use init::{AbandonedInits, MAX_RANKS};
 pub(crate) use lane::{Lane, Pending};
+pub(crate) use siblings::{Families, outlast_sibling_writes};
+pub(crate) use state::State;
 pub(crate) use supervisor::Guarded;
 pub use supervisor::{Observer, Supervisor};
 pub use suspend::MemoryStats;
@@ -67,6 +72,8 @@ impl Communicator {
     ///
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) unless `rank < size <= 1048576`;
     /// [`Timeout`](ErrorKind::Timeout) if a rank does not come; or NCCL's own error.
+    /// [`Unavailable`](ErrorKind::Unavailable) while eight inits that timed out are still inside NCCL,
+    /// which cannot cancel them before 2.22.
     #[doc(alias = "ncclCommInitRank", alias = "ncclCommInitRankConfig")]
     pub fn init(
         device: &Device,
@@ -199,7 +206,7 @@ impl Communicator {
     pub fn check(&self) -> Result<()> {
         self.core.libs().epoch.check()?;
         self.core.check_peers();
-        if !self.core.probe() && self.core.blaming.load(Relaxed) {
+        if !self.core.probe() && self.core.gate.state() == State::Diagnosing {
             poll(|| Ok(self.core.gate.is_shut()))?;
         }
         self.core.gate.failure().map_or(Ok(()), Err)
@@ -220,7 +227,8 @@ impl Communicator {
     ///
     /// # Errors
     ///
-    /// The communicator's failure, if it has one, or else that of the teardown.
+    /// The communicator's failure, if it has one, and that of the teardown. If no sequence of NCCL's
+    /// calls would free it safely, it leaks, and the error says so.
     #[doc(alias = "ncclCommDestroy", alias = "ncclCommFinalize")]
     pub fn close(mut self) -> Result<()> {
         self.closed = true;

@@ -1,18 +1,20 @@
-//! What all ways to make a communicator share. A blocking one cannot be cancelled, so each runs on a
-//! thread that is abandoned at the deadline, and that aborts whatever it still makes.
+//! What all ways to make a communicator share. Each runs on a thread that the caller leaves behind at
+//! the deadline, and that then aborts whatever it has made.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::thread;
 use std::time::Duration;
 
-use nccl_sys::ncclComm_t;
+use nccl_sys::{ncclComm, ncclComm_t};
 
 use super::core::{Place, Terms, state_of};
 use super::{Communicator, Core, Observer};
 use crate::backoff::poll_for;
-use crate::native::{NcclFailure, log, nccl};
+use crate::native::{GroupedAbort, NcclFailure, Ptr, log, nccl};
 use crate::{Config, Device, Error, ErrorKind, Result};
 
 /// How often a thread that waits for a task looks at what else could end the wait.
@@ -25,7 +27,39 @@ pub(super) struct Newborn<'a> {
     pub device: &'a Device,
 }
 
-impl Newborn<'_> {
+impl<'a> Newborn<'a> {
+    /// Makes `call`, an init or a grow, and waits until its handle is ready or the caller has
+    /// `given_up`. Also returns whether NCCL was seen to be non-blocking.
+    ///
+    /// # Safety
+    ///
+    /// `call` must write its handle to `slot`, which is null. The slot must outlast the result.
+    pub unsafe fn make(
+        device: &'a Device,
+        config: &Config,
+        slot: &AtomicPtr<ncclComm>,
+        given_up: &(impl Fn() -> bool + Sync),
+        call: impl FnOnce() -> Result<(), NcclFailure>,
+    ) -> Result<(Self, bool)> {
+        let libs = &device.context().libs;
+        let called = if GroupedAbort::is_supported(libs) && !config.is_nonblocking() {
+            // In a group, the call only makes the handle, and the end of the group waits for the
+            // other ranks. So the handle is known while that waits, and an abort can end it.
+            // SAFETY: takes no arguments, and is ended below.
+            unsafe { nccl!(libs, ncclGroupStart()) }.map_err(|failure| libs.explain(failure))?;
+            let called = call();
+            let comm = called.map_or(ptr::null_mut(), |()| slot.load(Ordering::Acquire));
+            // SAFETY: the group is open, and nothing else knows the handle.
+            called.and(unsafe { end_group_or_abort(device, comm, given_up) }?)
+        } else {
+            call()
+        };
+        let comm = slot.load(Ordering::Acquire);
+        let newborn = Self { comm, device };
+        let nonblocking = newborn.settle(called, config, given_up)?;
+        Ok((newborn, nonblocking))
+    }
+
     /// Returns whether the call that made the handle is still in progress.
     fn accept(&self, called: Result<(), NcclFailure>) -> Result<bool> {
         match called {
@@ -39,7 +73,12 @@ impl Newborn<'_> {
     }
 
     /// Waits until the handle is ready. Returns whether NCCL was seen to be non-blocking.
-    pub fn settle(&self, called: Result<(), NcclFailure>, config: &Config) -> Result<bool> {
+    pub fn settle(
+        &self,
+        called: Result<(), NcclFailure>,
+        config: &Config,
+        given_up: impl Fn() -> bool,
+    ) -> Result<bool> {
         let mut nonblocking = self.accept(called)?;
         if self.comm.is_null() {
             return Err(Error::new(
@@ -58,7 +97,10 @@ impl Newborn<'_> {
             // SAFETY: the handle is live and this thread's alone.
             let ready = unsafe { state_of(libs, self.comm) }?;
             nonblocking |= !ready;
-            Ok(ready)
+            match !ready && given_up() {
+                true => Err(cancelled()),
+                false => Ok(ready),
+            }
         })?;
         if ready {
             Ok(nonblocking)
@@ -112,6 +154,7 @@ impl Newborn<'_> {
             device: self.device.clone(),
             closed: false,
         };
+        comm.core.siblings.add(&comm.core);
         if let Some(kin) = &comm.core.kin {
             kin.admit(&comm.core)
                 .inspect_err(|failure| comm.core.fail(failure.clone()))?;
@@ -138,6 +181,48 @@ impl Drop for Newborn<'_> {
             let _ = unsafe { nccl!(libs, ncclCommAbort(self.comm)) };
         }
     }
+}
+
+/// Ends the group in which `comm` is being made, and returns NCCL's answer. If the caller gives up
+/// first, it aborts `comm` and fails.
+///
+/// # Safety
+///
+/// The thread must be in that group. `comm` must be null, or a handle that nothing else knows.
+unsafe fn end_group_or_abort(
+    device: &Device,
+    comm: ncclComm_t,
+    given_up: &(impl Fn() -> bool + Sync),
+) -> Result<Result<(), NcclFailure>> {
+    let (context, comm) = (device.context(), Ptr(comm));
+    let (running, ended) = channel::<()>();
+    let abort_if_given_up = move || {
+        let comm = { comm }.0;
+        while !comm.is_null() && ended.recv_timeout(10 * GLANCE) == Err(RecvTimeoutError::Timeout) {
+            if given_up() {
+                // SAFETY: the handle is live, and its one call is a blocking one.
+                return unsafe { GroupedAbort::begin(context, comm) }.ok();
+            }
+        }
+        None
+    };
+    let (called, abort) = thread::scope(|scope| {
+        let thread = thread::Builder::new().name("nccl-cancel".to_owned());
+        let thread = thread.spawn_scoped(scope, abort_if_given_up);
+        // SAFETY: the caller vouches for the group.
+        let called = unsafe { nccl!(context.libs, ncclGroupEnd()) };
+        drop(running);
+        (called, thread.ok().and_then(|thread| thread.join().ok()?))
+    });
+    match abort {
+        // SAFETY: the handle's one call has returned.
+        Some(abort) => unsafe { abort.end() }.and(Err(cancelled())),
+        None => Ok(called),
+    }
+}
+
+fn cancelled() -> Error {
+    Error::new(ErrorKind::Aborted, "its caller has given up")
 }
 
 pub(super) fn discard(comm: Communicator) {

@@ -4,39 +4,45 @@ use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering};
+use std::time::Instant;
 
-use nccl_sys::{NCCL_SHRINK_ABORT, ncclComm_t, ncclInvalidArgument};
+use nccl_sys::NCCL_SHRINK_ABORT;
 
-use super::core::{Terms, state_of};
+use super::core::Terms;
 use super::newborn::{Newborn, discard, hash, not_all_came};
+use super::state::{State, Trigger};
 use super::{Communicator, Core};
-use crate::backoff::poll_for;
 use crate::native::{Task, nccl, require};
 use crate::{Config, Device, Error, ErrorKind, Result};
 
-const ADVICE: &str = "have all ranks init a new communicator instead";
-
 impl Communicator {
-    /// Does what [`abort`](Self::abort) does, and waits until this rank's kernels have stopped. The
-    /// communicator stays fit for [`shrink_after_failure`](Self::shrink_after_failure).
-    ///
-    /// If it is non-blocking, or a call is stuck in NCCL, it is aborted instead. It then cannot shrink,
-    /// and only [`recover`](crate::Stream::recover) is sure to wait for its kernels.
+    /// Does what [`abort`](Self::abort) does, and waits until this rank's kernels have stopped. It
+    /// does not wait for the other ranks. The communicator stays fit for
+    /// [`shrink_after_failure`](Self::shrink_after_failure), unless a call is stuck in NCCL or NCCL
+    /// has reported an error.
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](ErrorKind::Unsupported) before NCCL 2.28.7, and
+    /// [`Unsupported`](ErrorKind::Unsupported) before NCCL 2.27, and
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) for a borrowed communicator, which both change
     /// nothing. [`Timeout`](ErrorKind::Timeout) if the kernels do not stop within the timeout.
     #[doc(alias = "ncclCommRevoke")]
     pub fn revoke(&self) -> Result<()> {
+        let core = &self.core;
         let revoke = || {
-            self.core.libs().epoch.check()?;
-            require!(self.core.libs(), ncclCommRevoke)?;
-            self.core.expect_owned()?;
-            self.core.expect_not_approving()?;
-            self.core.abort("the communicator was revoked");
-            self.core.await_stop()
+            core.libs().epoch.check()?;
+            require!(core.libs(), ncclCommShrink)?;
+            core.expect_owned()?;
+            core.expect_not_approving()?;
+            core.abort("the communicator was revoked");
+            let started = Instant::now();
+            // An abort can return before the kernels end, while other ranks of the process are open.
+            let stopped = core.await_state(core.patience(), State::launches_nothing)? && {
+                let left = core.patience().saturating_sub(started.elapsed());
+                core.gate.state().keeps_handle()
+                    || core.await_streams(left, || core.fate_of_siblings() == Some(State::Freed))
+            };
+            stopped.then_some(()).ok_or_else(|| still_running(core))
         };
         revoke().map_err(|error| self.during("revoke", error))
     }
@@ -50,14 +56,14 @@ impl Communicator {
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](ErrorKind::Unsupported) before NCCL 2.27; and before 2.28.7 if nobody is
-    /// excluded or this communicator has failed already.
-    /// [`InvalidArgument`](ErrorKind::InvalidArgument) as for [`shrink`](Self::shrink), and for a
-    /// communicator that is borrowed or shares its resources. These change nothing.
+    /// [`Unsupported`](ErrorKind::Unsupported) before NCCL 2.27.
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) as for [`shrink`](Self::shrink), for a
+    /// communicator that is borrowed or shares its resources, and for an empty list with
+    /// [`split_share`](Config::split_share). These change nothing.
     ///
-    /// NCCL cannot do this once it has reported an error itself, as it does when a socket closes. Nor
-    /// can it if the failure cut a call short, or met a non-blocking communicator. That rank then gets
-    /// an error and the others time out, and all must [`init`](Self::init) with a fresh id.
+    /// NCCL cannot do this once it has reported an error itself, as it does when a socket closes, or
+    /// if the failure cut a call short. That rank then gets an error and the others time out, and all
+    /// must [`init`](Self::init) with a fresh id.
     #[doc(alias = "ncclCommShrink", alias = "NCCL_SHRINK_ABORT")]
     pub fn shrink_after_failure(&self, exclude: &[usize], config: &Config) -> Result<Self> {
         let parent = &self.core;
@@ -70,16 +76,18 @@ impl Communicator {
             parent.expect_owned()?;
             parent.expect_no_kin()?;
             parent.expect_not_approving()?;
-            // The shrink stops the kernels by itself. A revoke would also close the connections, and
-            // a peer that noticed could no longer shrink.
-            let why = "the communicator was given up for a smaller one";
-            if excluded.is_empty() || !parent.fail_without_stopping(why) {
-                require!(libs, ncclCommRevoke)?;
-                parent.abort(why);
-                parent.await_stop()?;
-                if !parent.revoked.swap(false, Ordering::AcqRel) {
-                    return Err(gone());
-                }
+            // With nobody to exclude it is a split, which would take over the stopped threads.
+            if excluded.is_empty() && parent.config.shares_with_splits() {
+                return Err(Error::invalid(format!(
+                    "with split_share, NCCL cannot make an independent communicator of the same ranks; {ADVICE}"
+                )));
+            }
+            parent.abort("the communicator was given up for a smaller one");
+            if !parent.await_state(parent.patience(), |state| state != State::Stopping)? {
+                return Err(still_running(parent));
+            }
+            if !parent.advance(Trigger::Shrink) {
+                return Err(cannot_shrink(parent));
             }
             let (core, device, shared) = (
                 parent.clone(),
@@ -88,72 +96,50 @@ impl Communicator {
             );
             let work = move || salvage(&core, &device, excluded, shared);
             let outcome = Task::start("nccl-salvage", work, discard)?.wait(config.timeout);
-            outcome.unwrap_or_else(|| Err(not_all_came(config)))
+            outcome.unwrap_or_else(|| {
+                parent.advance(Trigger::Abort);
+                Err(not_all_came(config))
+            })
         };
         shrink().map_err(|error| self.during("shrink_after_failure", error))
     }
 }
 
-fn gone() -> Error {
-    let message =
-        format!("NCCL's communicator was freed to stop it, or has been shrunk already; {ADVICE}");
-    Error::new(ErrorKind::Aborted, message)
+const ADVICE: &str = "have all ranks init a new communicator instead";
+
+fn still_running(core: &Core) -> Error {
+    let limit = core.patience();
+    let message = format!("NCCL had not stopped the communicator's kernels after {limit:?}");
+    Error::new(ErrorKind::Timeout, message)
+}
+
+fn cannot_shrink(parent: &Core) -> Error {
+    parent.why_shut().during(format!(
+        "NCCL cannot shrink a communicator twice, after an error of its own, or after a call was cut short, so {ADVICE}. The failure was"
+    ))
 }
 
 fn salvage(
-    parent: &Core,
+    parent: &Arc<Core>,
     device: &Device,
     mut excluded: Vec<c_int>,
     config: Arc<Config>,
 ) -> Result<Communicator> {
-    let _ = parent.context().adopt_thread();
+    let libs = parent.libs();
+    parent.context().adopt_thread()?;
     let family = hash((parent.family, "salvage", &excluded));
+    let mut raw = config.to_raw(libs.version)?;
     // Under a non-blocking parent, a thread of NCCL's writes this after the call has returned.
     let slot = AtomicPtr::new(ptr::null_mut());
-    // SAFETY: a stopper's handle is live, the gate is deserted, and the slot stays until NCCL has
-    // settled or the parent is aborted.
-    let call = || unsafe { call(parent, &mut excluded, slot.as_ptr(), &config) };
-    let outcome = parent.gate.stop(call).unwrap_or_else(|| Err(gone()));
-    if outcome.is_err() {
-        // The kernels may still run, and the parent must go before a half-built child.
-        let _ = parent.free();
-    }
-    parent.stopped.store(true, Ordering::Release);
-    let newborn = Newborn {
-        comm: slot.load(Ordering::Acquire),
-        device,
-    };
-    outcome?;
-    let nonblocking = newborn.settle(Ok(()), &config)?;
-    let place = newborn.place(family)?;
-    let terms = Terms::new(&config, nonblocking || parent.is_forced_nonblocking());
-    newborn.adopt(place, config, terms)
-}
-
-/// # Safety
-///
-/// The parent's handle must be live and this thread's alone. `child` must stay valid until this
-/// succeeds or the parent is aborted, and `config` must outlive the child.
-unsafe fn call(
-    parent: &Core,
-    excluded: &mut [c_int],
-    child: *mut ncclComm_t,
-    config: &Config,
-) -> Result<()> {
-    let (libs, comm) = (parent.libs(), parent.handle.0);
-    libs.epoch.check()?;
-    let mut raw = config.to_raw(libs.version)?;
-    // SAFETY: the caller vouches for the handle.
-    let state = || unsafe { state_of(libs, comm) };
-    let ruined = |error: Error| {
-        error.during(format!(
-            "NCCL shrinks nothing after an error of its own, so {ADVICE}"
-        ))
-    };
-    state().map_err(ruined)?;
+    let turn = parent.turn_in(|state| state == State::Shrunk);
+    // Closing a communicator that shared its resources has raised the common abort flag again.
+    let turn = turn.filter(|turn| parent.kin.is_none() || turn.stop_kernels());
+    let mut turn = turn.ok_or_else(|| cannot_shrink(parent))?;
+    let (comm, child) = (turn.handle(), slot.as_ptr());
     let (list, count) = (excluded.as_mut_ptr(), excluded.len() as c_int);
-    // SAFETY: the caller vouches for the handle and the slot, and NCCL copies the list.
-    let called = unsafe {
+    // SAFETY: the turn keeps the handle live, and NCCL copies the list. The slot stays until NCCL has
+    // settled or the parent is aborted, and `config` outlives the child.
+    let call = || unsafe {
         match count {
             0 => nccl!(
                 libs,
@@ -165,14 +151,24 @@ unsafe fn call(
             ),
         }
     };
-    match called {
-        Err(failure) if !failure.is_in_progress() => {
-            let refused = failure.code == Some(ncclInvalidArgument);
-            parent.untouchable.store(refused, Ordering::Release);
-            // SAFETY: as above.
-            Err(unsafe { libs.explain_on(comm, failure) })
-        }
-        _ if poll_for(config.timeout, state)? => Ok(()),
-        _ => Err(not_all_came(config)),
+    let ruined = |error: Error| {
+        error.during(format!(
+            "NCCL shrinks nothing after an error of its own, so {ADVICE}"
+        ))
+    };
+    let outcome =
+        (turn.settle(Ok(())).map_err(ruined)).and_then(|()| turn.make_child(parent, call));
+    drop(turn);
+    if outcome.is_err() {
+        parent.free_before_child()?;
     }
+    let newborn = Newborn {
+        comm: slot.load(Ordering::Acquire),
+        device,
+    };
+    outcome?;
+    let nonblocking = newborn.settle(Ok(()), &config, || false)?;
+    let place = newborn.place(family)?;
+    let terms = Terms::new(&config, nonblocking || parent.is_forced_nonblocking());
+    newborn.adopt(place, config, terms)
 }

@@ -72,14 +72,12 @@ impl Communicator {
                 return Err(Error::invalid("the communicator is suspended already"));
             }
             (turn.suspended, turn.shortcut) = (true, Lane::of_no_stream());
+            let comm = turn.handle();
             // SAFETY: the turn keeps the handle live, and no op is let in until it is resumed.
-            let called = unsafe {
-                nccl!(
-                    core.libs(),
-                    ncclCommSuspend(turn.handle(), NCCL_SUSPEND_MEM as _)
-                )
-            };
-            turn.settle(called).map_err(|error| error.fatal(true))
+            turn.call(|| unsafe {
+                nccl!(core.libs(), ncclCommSuspend(comm, NCCL_SUSPEND_MEM as _))
+            })
+            .map_err(|error| error.fatal(true))
         })
     }
 
@@ -97,9 +95,10 @@ impl Communicator {
             if statistic(turn, ncclStatGpuMemSuspended)? == 0 {
                 return Err(Error::invalid("the communicator is not suspended"));
             }
+            let comm = turn.handle();
             // SAFETY: the turn keeps the handle live.
-            let called = unsafe { nccl!(core.libs(), ncclCommResume(turn.handle())) };
-            turn.settle(called).map_err(|error| error.fatal(true))?;
+            turn.call(|| unsafe { nccl!(core.libs(), ncclCommResume(comm)) })
+                .map_err(|error| error.fatal(true))?;
             turn.suspended = false;
             Ok(())
         })

@@ -1,21 +1,14 @@
-//! Failing and closing. NCCL's revoke, abort and destroy can all block for ever, so each runs on a
-//! thread of its own, which is left behind at a deadline.
+//! Failing and closing: what moves a communicator from one [`State`] to the next. NCCL can block for
+//! ever in each step, so a state's work runs on a thread of its own, and callers only watch the state.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
-use nccl_sys::NCCL_REVOKE_DEFAULT;
-
-use super::core::state_of;
+use super::state::{State, Trigger};
 use super::{Core, Observer};
 use crate::backoff::poll_for;
-use crate::native::{Task, log, nccl, spawn};
-use crate::sync::lock;
+use crate::native::{log, spawn};
 use crate::{Error, ErrorKind, Result};
-
-/// A call that is not stuck gets this long to return, so that it is not revoked under.
-const CALL_GRACE: Duration = Duration::from_millis(300);
 
 impl Core {
     /// Marks the communicator failed and only then stops its kernels, since a stopped kernel looks
@@ -24,59 +17,55 @@ impl Core {
         if !self.libs().epoch.is_current() {
             return;
         }
-        if self.kin.is_some() {
-            self.fail_kin(cause);
-        } else if self.gate.fail(cause.fatal(true)) {
-            self.clone().start_stopping();
-        }
-    }
-
-    fn fail_kin(&self, cause: Error) {
+        let cause = cause.fatal(true);
         if let Some(kin) = &self.kin {
-            let failed = kin.fail(self, cause.fatal(true));
-            failed.into_iter().for_each(Self::start_stopping);
+            for (core, state) in kin.fail(self, cause) {
+                core.start_work(state);
+            }
+        } else if let Some(state) = self.gate.transition(Trigger::Fail, Some(cause)) {
+            self.start_work(state);
         }
-    }
-
-    fn start_stopping(self: Arc<Self>) {
-        let stop = move || {
-            self.stop();
-            self.stopped.store(true, Release);
-        };
-        if let Err(error) = spawn("nccl-stop", stop) {
-            tracing::error!(%error, "the kernels of a failed communicator run on until it is dropped");
-        }
-    }
-
-    /// Marks a healthy, idle communicator failed, and leaves it to the caller to stop its kernels.
-    /// Returns whether it was one.
-    pub(super) fn fail_without_stopping(&self, why: &str) -> bool {
-        let mut pass = None;
-        let _ = poll_for(CALL_GRACE, || {
-            pass = self.gate.try_enter();
-            Ok(pass.is_some() || self.gate.is_shut())
-        });
-        let cause = Error::new(ErrorKind::Aborted, why).during(self.suspects());
-        let failed = pass.is_some() && self.gate.fail(cause);
-        if failed {
-            self.forget_spans();
-        }
-        failed
-    }
-
-    /// Waits until the kernels of this failed communicator have stopped.
-    pub(super) fn await_stop(&self) -> Result<()> {
-        let limit = self.config.timeout.max(self.grace());
-        if poll_for(limit, || Ok(self.stopped.load(Acquire)))? {
-            return Ok(());
-        }
-        let message = format!("NCCL had not stopped the communicator's kernels after {limit:?}");
-        Err(Error::new(ErrorKind::Timeout, message))
     }
 
     pub(super) fn abort(self: &Arc<Self>, why: &str) {
         if self.libs().epoch.is_current() {
             self.fail(Error::new(ErrorKind::Aborted, why).during(self.suspects()));
+        }
+    }
+
+    /// Returns whether `trigger` changed the state. It never blocks.
+    pub(super) fn advance(self: &Arc<Self>, trigger: Trigger) -> bool {
+        let state = self.gate.transition(trigger, None);
+        state.inspect(|&state| self.start_work(state)).is_some()
+    }
+
+    /// Gives the handle up without freeing it. `close` reports the reason.
+    pub(super) fn leak(self: &Arc<Self>, reason: Error) {
+        let reason = reason.during(format!("NCCL's communicator of {} leaks", self.name()));
+        let reason = self.teardown_error.get_or_init(|| reason.fatal(true));
+        let (rank, size, error) = (self.rank, self.size, reason.clone());
+        log(move || tracing::warn!(rank, size, %error, "communicator leaked"));
+        // NCCL keeps pointers into it.
+        std::mem::forget(self.clone());
+        self.gate.transition(Trigger::Leak, Some(reason.clone()));
+    }
+
+    /// Starts the work of a state that has just been entered.
+    fn start_work(self: &Arc<Self>, state: State) {
+        let (name, work): (_, fn(&Arc<Self>) -> Result<()>) = match state {
+            State::Stopping => ("nccl-stop", Self::stop_kernels),
+            State::Closing => ("nccl-close", Self::destroy_handle),
+            State::Aborting => ("nccl-close", Self::abort_handle),
+            _ => return,
+        };
+        let core = self.clone();
+        let run = move || work(&core).unwrap_or_else(|error| core.leak(error));
+        match spawn(name, run) {
+            Ok(()) => {}
+            Err(error) if state == State::Stopping => {
+                tracing::error!(%error, "the kernels of a failed communicator run on until it is dropped");
+            }
+            Err(error) => self.leak(error),
         }
     }
 
@@ -87,87 +76,32 @@ impl Core {
             .clamp(Duration::from_secs(1), Duration::from_secs(5))
     }
 
-    fn stop(&self) {
-        let (rank, size, cause) = (self.rank, self.size, self.why_shut());
-        log(move || tracing::error!(rank, size, %cause, "communicator failed"));
-        self.forget_spans();
-        let grace = CALL_GRACE.saturating_sub(self.calling_for());
-        let beside_a_call = !matches!(poll_for(grace, || Ok(!self.gate.is_held())), Ok(true));
-        if self.untouchable.load(Acquire) || self.is_borrowed() {
-            return;
-        }
-        if self.context().adopt_thread().is_err() && !self.libs().epoch.is_current() {
-            return;
-        }
-        // Revoking while a call is in progress leaves NCCL with a dangling job. But then no call
-        // is stuck on the host either, so abort gets its turn at once.
-        let revoke = || {
-            let _alone = self.kin.as_ref().map(|kin| kin.stop_alone());
-            // SAFETY: a stopper's handle is live, and revoke may run beside a blocking call.
-            unsafe {
-                nccl!(
-                    self.libs(),
-                    ncclCommRevoke(self.handle.0, NCCL_REVOKE_DEFAULT)
-                )
-            }
-        };
-        let revoked = !self.is_nonblocking() && !matches!(self.gate.stop(revoke), Some(Err(_)));
-        // A revoke lowers NCCL's flag again, so it misses a kernel that the call launches later.
-        if !revoked || beside_a_call {
-            let _ = self.free();
-        } else {
-            self.revoked.store(true, Release);
-        }
+    /// How long the kernels of a failed communicator get to end. They may be queued behind other work.
+    pub(super) fn patience(&self) -> Duration {
+        self.config.timeout.max(self.grace())
     }
 
-    /// Frees the handle, or waits while another thread does. The gate must be shut.
-    pub fn free(&self) -> Result<()> {
-        let (libs, comm) = (self.libs(), self.handle.0);
-        let free = || {
-            libs.epoch.check()?;
-            if self.untouchable.load(Acquire) {
-                return Err(self.why_shut());
-            }
-            // First, since a capture holds its graph while it waits for the kin.
-            self.end_graphs();
-            let _kin = self.kin.as_ref().map(|kin| kin.enter(|| Ok(())));
-            // SAFETY: a freer has the live handle to itself.
-            unsafe { self.end_registrations() };
-            if let Some(keeper) = &self.keeper {
-                lock(keeper).take();
-                return Ok(());
-            }
-            // SAFETY: as above.
-            let state = self
-                .gate
-                .failure()
-                .is_none()
-                .then(|| unsafe { state_of(libs, comm) });
-            // Destroying in any state but success frees nothing and leaves a group open.
-            let freed = if matches!(state, Some(Ok(true))) {
-                // SAFETY: as above, and nothing uses the handle afterwards.
-                unsafe { nccl!(libs, ncclCommDestroy(comm)) }
-            } else {
-                if let Some(Err(error)) = state {
-                    self.gate.fail(error.fatal(true).during(self.suspects()));
-                }
-                self.fail_kin(self.why_shut());
-                let _alone = self.kin.as_ref().map(|kin| kin.stop_alone());
-                // SAFETY: as for the destroy.
-                unsafe { nccl!(libs, ncclCommAbort(comm)) }
-            };
-            freed.map_err(|failure| {
-                libs.explain(failure)
-                    .during(format!("closing {}", self.name()))
-            })
-        };
-        self.gate.free(free).unwrap_or(Ok(()))
+    /// Returns whether the state became `wanted` within `limit`.
+    pub fn await_state(&self, limit: Duration, wanted: impl Fn(State) -> bool) -> Result<bool> {
+        poll_for(limit, || {
+            self.libs().epoch.check()?;
+            Ok(wanted(self.gate.state()))
+        })
     }
 
     /// Lets queued work finish unless the communicator has failed, then frees it.
     pub fn close(self: &Arc<Self>) -> Result<()> {
-        // This fails after a fork, and once cudart has shut down. The handle then leaks.
-        if let Err(error) = self.context().enter() {
+        // After a fork, and once cudart has shut down, the handle leaks. CUDA is not asked on behalf of
+        // a failed communicator, as it may be blocked.
+        let usable = self
+            .libs()
+            .epoch
+            .check()
+            .and_then(|()| match self.gate.is_shut() {
+                true => Ok(()),
+                false => self.context().enter().map(drop),
+            });
+        if let Err(error) = usable {
             std::mem::forget(self.clone());
             return Err(error);
         }
@@ -178,34 +112,26 @@ impl Core {
                 Ok(())
             });
         }
-        self.gate.shut();
-        self.forget_spans();
-
-        // NCCL's destroy waits for the ops that could not be drained from this thread.
-        let undrained =
-            drained.is_ok() && !lock(&self.lanes).iter().all(|lane| lane.is_confirmed());
-        let limit = if undrained {
-            self.config.timeout.max(self.grace())
-        } else {
-            self.grace()
+        // NCCL waits for the ops that could not be drained from this thread.
+        let limit = match drained.is_ok() && !self.is_idle() {
+            true => self.patience(),
+            false => self.grace(),
         };
-        let core = self.clone();
-        let teardown = move || {
-            let _ = core.context().adopt_thread();
-            let freed = core.free();
-            let (rank, size, outcome) = (core.rank, core.size, freed.clone());
-            log(move || match outcome {
-                Ok(()) => tracing::debug!(rank, size, "communicator closed"),
-                Err(error) => tracing::warn!(rank, size, %error, "communicator leaked"),
-            });
-            freed
-        };
-        let freed = Task::start("nccl-close", teardown, drop)?.wait(limit).unwrap_or_else(|| {
-            let message = format!("NCCL's teardown had not ended after {limit:?}, and is left to go on; it may be waiting for the other ranks to close");
-            let error = Error::new(ErrorKind::Timeout, message).during(format!("closing {}", self.suspects()));
-            self.fail(error.clone());
-            Err(error)
-        });
-        self.gate.failure().map_or(drained.and(freed), Err)
+        self.advance(Trigger::Close);
+        let earlier = self.gate.failure();
+        if !self.await_state(limit, State::is_final)? {
+            let message = format!(
+                "NCCL's teardown had not ended after {limit:?}, and is left to go on; it may be waiting for the other ranks to close"
+            );
+            let late = Error::new(ErrorKind::Timeout, message);
+            self.fail(late.clone().during(format!("closing {}", self.suspects())));
+            if let Some(cause) = earlier {
+                return Err(cause.followed_by(&late));
+            }
+        }
+        match (self.gate.failure(), self.teardown_error.get()) {
+            (Some(cause), Some(error)) => Err(cause.followed_by(error)),
+            (cause, error) => cause.or(error.cloned()).map_or(drained, Err),
+        }
     }
 }

@@ -10,6 +10,7 @@ use nccl_sys::ncclComm_t;
 
 use super::gate::Pass;
 use super::kin::KinPass;
+use super::state::State;
 use super::{Core, Lane};
 use crate::native::NcclFailure;
 use crate::op::Tally;
@@ -28,6 +29,12 @@ pub(crate) struct Issuer {
     /// How often each split or shrink was asked for; the key is the excluded ranks.
     pub(super) derivations: HashMap<Vec<i32>, u64>,
     pub(super) suspended: bool,
+    /// A non-blocking call has started a thread of NCCL's, and has not been seen to succeed.
+    pub has_unjoined_job: bool,
+    /// How many groups NCCL has launched on the general path.
+    pub launches: u64,
+    /// The shortcut counts no launches, so it stays closed until there have been this many.
+    pub awaited_launches: u64,
     /// The id that this rank made for the next grow, and the `split_edges` of that moment.
     pub(super) invitation: Option<(UniqueId, u64)>,
 }
@@ -41,6 +48,9 @@ impl Issuer {
             profilers: Attached::default(),
             derivations: HashMap::new(),
             suspended: false,
+            has_unjoined_job: false,
+            launches: 0,
+            awaited_launches: 0,
             invitation: None,
         }
     }
@@ -79,18 +89,17 @@ impl Core {
 
     pub fn turn_even_if_suspended(&self) -> Result<Turn<'_>> {
         self.expect_not_approving()?;
-        let is_open = || match self.gate.is_shut() {
-            true => Err(self.why_shut()),
-            false => Ok(()),
-        };
+        self.turn_in(State::is_open).ok_or_else(|| self.why_shut())
+    }
+
+    /// Waits for the turn while the state is `wanted`.
+    pub(super) fn turn_in(&self, wanted: impl Fn(State) -> bool) -> Option<Turn<'_>> {
         // The kin comes first: a thread that has it may go on to any member's gate.
-        let kin = self
-            .kin
-            .as_ref()
-            .map(|kin| kin.enter(is_open))
-            .transpose()?;
-        let pass = self.gate.enter().ok_or_else(|| self.why_shut())?;
-        Ok(self.turn_with(kin, pass))
+        let kin = match &self.kin {
+            Some(kin) => Some(kin.enter(|| wanted(self.gate.state()))?),
+            None => None,
+        };
+        Some(self.turn_with(kin, self.gate.enter(wanted)?))
     }
 
     /// Refuses the thread that already has the turn and is in `Supervisor::approve`. A call that
@@ -106,11 +115,17 @@ impl Core {
 
     /// [`turn`](Self::turn), if that would neither wait nor fail.
     pub fn turn_if_free(&self) -> Option<Turn<'_>> {
+        self.try_turn_in(State::is_open)
+            .filter(|turn| !turn.suspended)
+    }
+
+    /// [`turn_in`](Self::turn_in), if that would not wait.
+    pub(super) fn try_turn_in(&self, wanted: impl Fn(State) -> bool) -> Option<Turn<'_>> {
         let kin = match &self.kin {
             Some(kin) => Some(kin.try_enter()?),
             None => None,
         };
-        Some(self.turn_with(kin, self.gate.try_enter()?)).filter(|turn| !turn.suspended)
+        Some(self.turn_with(kin, self.gate.try_enter(wanted)?))
     }
 
     fn turn_with<'a>(&'a self, kin: Option<KinPass<'a>>, pass: Pass<'a, Error>) -> Turn<'a> {
@@ -182,7 +197,7 @@ impl<'a> Brief<'a> {
     /// shares its resources.
     #[inline(always)]
     pub fn take(core: &'a Core) -> Option<Self> {
-        core.gate.try_enter().map(|pass| Self { core, pass })
+        core.gate.try_enter_active().map(|pass| Self { core, pass })
     }
 
     #[inline(always)]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use super::state::Trigger;
 use super::supervisor::EXPLAIN_LIMIT;
 use super::{Core, Guarded, Lane, Observer};
 use crate::backoff::poll;
@@ -15,11 +16,11 @@ use crate::{Error, ErrorKind, Result};
 
 /// Beyond this many spans, those that have ended are retired without waiting for the watchdog.
 const BACKLOG: usize = 64;
+/// CUDA counts as blocked once the watchdog has waited this long for it.
+const BLOCKED: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(super) struct Clocks {
-    /// In the order of issue, which is the order in which NCCL runs one communicator's ops.
-    spans: VecDeque<Span>,
     /// When the first span was first seen running.
     running_since: Option<Instant>,
     /// The op whose call was first seen inside the gate, and when.
@@ -45,37 +46,33 @@ impl Span {
     }
 }
 
-impl Clocks {
-    /// Whether the first span counts as running. If it has not started but a later one has, that
-    /// one waits for it, and the unwatched ops in its way have no other clock.
-    fn is_running(&self) -> bool {
-        self.spans.front().is_some_and(|first| {
-            let elsewhere = |later: &&Span| !Arc::ptr_eq(&later.lane, &first.lane);
-            first.has_started()
-                || first.behind_unwatched
-                    && self.spans.iter().filter(elsewhere).any(Span::has_started)
-        })
-    }
+/// Whether the first span counts as running. If it has not started but a later one has, that one
+/// waits for it, and the unwatched ops in its way have no other clock.
+fn is_running(spans: &VecDeque<Span>) -> bool {
+    spans.front().is_some_and(|first| {
+        let elsewhere = |later: &&Span| !Arc::ptr_eq(&later.lane, &first.lane);
+        first.has_started()
+            || first.behind_unwatched && spans.iter().filter(elsewhere).any(Span::has_started)
+    })
 }
 
 impl Core {
     pub fn watch(self: &Arc<Self>, span: Span) {
-        let mut clocks = lock(&self.clocks);
-        if self.gate.is_shut() {
+        let mut spans = lock(&self.spans);
+        if !self.gate.state().keeps_handle() {
             return;
         }
         // Waits confirm most spans long before the watchdog comes by.
-        while clocks
-            .spans
+        while spans
             .front()
             .is_some_and(|span| span.lane.confirmed() >= span.sequence)
         {
-            clocks.spans.pop_front();
-            clocks.running_since = None;
+            spans.pop_front();
+            lock(&self.clocks).running_since = None;
         }
-        clocks.spans.push_back(span);
-        let backlog = clocks.spans.len() > BACKLOG;
-        drop(clocks);
+        spans.push_back(span);
+        let backlog = spans.len() > BACKLOG;
+        drop(spans);
         if backlog {
             self.time_spans(false);
         }
@@ -85,8 +82,8 @@ impl Core {
     pub fn watch_rest(self: &Arc<Self>, lane: &Arc<Lane>, stream: &StreamState) {
         let sequence = lane.issued();
         let covers = |span: &Span| Arc::ptr_eq(&span.lane, lane) && span.sequence >= sequence;
-        if lane.is_confirmed() || self.gate.is_shut() || lock(&self.clocks).spans.iter().any(covers)
-        {
+        let kept = self.gate.state().keeps_handle();
+        if lane.is_confirmed() || !kept || lock(&self.spans).iter().any(covers) {
             return;
         }
         if let Some(end) = stream.mark_end() {
@@ -100,14 +97,43 @@ impl Core {
         }
     }
 
-    /// One round of the watchdog. Returns whether another is needed.
+    /// The marker that `watch_rest` left behind the last op of `lane`.
+    pub(super) fn end_of_dropped_stream(&self, lane: &Arc<Lane>) -> Option<Arc<Marker>> {
+        let covers = |span: &&Span| Arc::ptr_eq(&span.lane, lane) && span.sequence >= lane.issued();
+        lock(&self.spans)
+            .iter()
+            .find(covers)
+            .map(|span| span.end.clone())
+    }
+
+    /// One round of timing the watched ops. Returns whether another is needed.
     pub fn patrol(self: &Arc<Self>) -> bool {
-        if self.gate.is_shut() || self.context().adopt_thread().is_err() {
-            return self.libs().epoch.is_current() && !self.gate.is_shut();
+        if !self.gate.is_shut() && self.context().adopt_thread().is_ok() {
+            self.time_spans(false);
+        }
+        self.libs().epoch.is_current() && !self.gate.is_shut()
+    }
+
+    /// One round of the checks that do not call CUDA, which may be blocked behind a stuck kernel.
+    /// Returns whether another is needed.
+    pub fn keep_deadlines(self: &Arc<Self>) -> bool {
+        if !self.libs().epoch.is_current() || self.gate.is_shut() {
+            return false;
         }
         self.time_call();
         self.probe();
-        self.time_spans(false);
+        let blocked = self.watchdog.waiting_for_cuda();
+        if blocked >= BLOCKED && self.has_unconfirmed_ops() {
+            let running = lock(&self.clocks)
+                .running_since
+                .map(|since| since.elapsed());
+            if running.unwrap_or_default().max(blocked) >= self.config.timeout {
+                self.time_out(
+                    self.suspects(),
+                    "it had not finished, and CUDA was not answering",
+                );
+            }
+        }
         true
     }
 
@@ -123,6 +149,9 @@ impl Core {
     /// Waits until the queued ops have succeeded, but for those on streams that cannot be marked
     /// from this thread. Each gets the timeout, whatever it is queued behind.
     pub fn drain(self: &Arc<Self>) -> Result<()> {
+        if let Some(failure) = self.gate.failure() {
+            return Err(failure);
+        }
         let lanes = lock(&self.lanes).clone();
         for lane in &lanes {
             if let Some(stream) = lane.stream.upgrade() {
@@ -142,7 +171,7 @@ impl Core {
     }
 
     pub(super) fn forget_spans(&self) {
-        lock(&self.clocks).spans.clear();
+        lock(&self.spans).clear();
     }
 
     /// How long the watchdog has seen the present call inside the gate.
@@ -167,35 +196,32 @@ impl Core {
         if stuck {
             self.time_out(
                 self.last_op(),
-                "NCCL had not accepted it (its first use waits for the other ranks)",
+                "NCCL had not accepted it (a first use waits for the other ranks to connect, and any op waits while too many earlier ones are unfinished)",
             );
         }
     }
 
     /// Confirms the spans that have ended and times the next. Returns whether none is left.
     fn time_spans(self: &Arc<Self>, even_if_queued: bool) -> bool {
-        let mut clocks = lock(&self.clocks);
-        while let Some(span) = clocks.spans.front() {
+        let mut spans = lock(&self.spans);
+        while let Some(span) = spans.front() {
             let (lane, sequence) = (span.lane.clone(), span.sequence);
             match span.end.is_reached() {
                 Ok(true) if self.settle(&lane, sequence) => {
-                    clocks.spans.pop_front();
-                    clocks.running_since = None;
+                    spans.pop_front();
+                    lock(&self.clocks).running_since = None;
                     continue;
                 }
                 Ok(true) => {}
-                Ok(false) => {
-                    let running = even_if_queued || clocks.is_running();
-                    if running
-                        && clocks
-                            .running_since
-                            .get_or_insert_with(Instant::now)
-                            .elapsed()
-                            >= self.config.timeout
-                    {
+                Ok(false) if even_if_queued || is_running(&spans) => {
+                    let since = *lock(&self.clocks)
+                        .running_since
+                        .get_or_insert_with(Instant::now);
+                    if since.elapsed() >= self.config.timeout {
                         self.time_out_on_device(&lane, sequence);
                     }
                 }
+                Ok(false) => {}
                 Err(error) => self.fail(error.during(self.suspects_on(&lane, sequence))),
             }
             return false;
@@ -208,11 +234,9 @@ impl Core {
     }
 
     fn time_out(self: &Arc<Self>, subject: String, symptom: &str) {
-        if self.explaining.swap(true, Relaxed) {
-            return;
-        }
         // An error that NCCL knows of says more than a timeout.
-        if !self.probe() && self.blaming.load(Relaxed) {
+        self.probe();
+        if !self.advance(Trigger::Diagnose) {
             return;
         }
         let mut message = format!(

@@ -256,6 +256,14 @@ impl Config {
         }
     }
 
+    /// Whether NCCL records the end of each replay of a graph, and so can wait for it.
+    pub(crate) fn tracks_replays(&self) -> bool {
+        match number("NCCL_GRAPH_MIXING_SUPPORT") {
+            Some(mixing @ (0 | 1)) => mixing == 1,
+            _ => self.graph_usage != Some(GraphUsage::Single),
+        }
+    }
+
     /// Whether splits may share resources. Taking a communicator to share when it does not is safe.
     pub(crate) fn shares_with_splits(&self) -> bool {
         self.split_share == Some(true)

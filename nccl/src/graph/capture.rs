@@ -141,12 +141,18 @@ impl Graph {
     fn capture_ops(&mut self, mut ops: Vec<Captured<'_>>) -> Result<()> {
         let mut held = Vec::new();
         for op in &mut ops {
-            self.admit(op, &mut held).map_err(|error| op.blame(error))?;
+            let mut own = Vec::new();
+            self.admit(op, &mut own).map_err(|error| op.blame(error))?;
+            held.push(own);
         }
         let mut natives = self.natives.lock()?;
         let mut stand_ins = Vec::new();
-        for op in &ops {
-            stand_ins.push(natives.stand_in(op.stream())?);
+        for (op, held) in ops.iter().zip(&held) {
+            let (stand_in, life) = natives.stand_in(op.stream())?;
+            stand_ins.push(stand_in);
+            for Held { allocation, .. } in held {
+                allocation.outlive_capture(op.core(), &life);
+            }
             if !self
                 .ties
                 .iter()
@@ -161,7 +167,7 @@ impl Graph {
         drop(natives);
         ops.iter()
             .for_each(|op| Script::note(&mut self.scripts, op));
-        self.keep(held);
+        held.into_iter().for_each(|held| self.keep(held));
         Ok(())
     }
 
@@ -203,7 +209,7 @@ impl Graph {
             hold(stream, view.as_ptr(), view.len(), &mut held)?;
         }
         let mut natives = self.natives.lock()?;
-        let stand_in = natives.stand_in(stream)?;
+        let (stand_in, _) = natives.stand_in(stream)?;
         // SAFETY: as in `capture_ops`.
         unsafe { dst.on(&stand_in).copy_from(src.on(&stand_in)) }?;
         drop(natives);

@@ -30,9 +30,9 @@ use crate::{AnyElement, DeviceBuffer, Error, Result, Stream};
 /// lives. It also keeps a dropped communicator open; dropping the graph then closes that.
 /// [`close`](crate::Communicator::close) or a failure of any of its communicators ends it.
 ///
-/// It may be dropped while replays are pending. NCCL keeps its own registrations of the captured
-/// buffers a little longer, by address. So to capture again on a communicator, reuse the buffers
-/// rather than replace them, or set `NCCL_GRAPH_REGISTER=0`.
+/// It may be dropped while replays are pending. NCCL remembers the addresses of the captured buffers
+/// a little longer, so the memory of those that are dropped is freed only after eleven more enqueues
+/// or captures on each of its communicators, or when those close.
 #[doc(alias = "cudaGraphExec_t")]
 pub struct Graph {
     natives: Arc<Natives>,

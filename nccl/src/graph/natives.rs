@@ -1,10 +1,14 @@
 //! CUDA's side of a graph: one native graph for each stream.
 
+use std::ffi::c_void;
 use std::ptr;
+use std::sync::Arc;
 
 use cuda_sys::{cudaGraph_t, cudaGraphExec_t, cudaStreamCaptureModeRelaxed};
+use cuda_sys::{cudaGraphUserObjectMove, cudaUserObjectNoDestructorSync};
 
-use crate::native::{Ptr, cuda};
+use crate::memory::GraphLife;
+use crate::native::{Libs, Ptr, cuda};
 use crate::sync::{Mutex, MutexGuard, lock};
 use crate::{Error, ErrorKind, Result, Stream};
 
@@ -24,6 +28,7 @@ struct Native {
     stream: Stream,
     /// `Some` while it captures in the place of `stream`.
     stand_in: Option<Stream>,
+    life: GraphLife,
     /// Null until the capture has ended.
     exec: Ptr<cudaGraphExec_t>,
 }
@@ -67,10 +72,12 @@ impl Natives {
 }
 
 impl State {
-    /// The capturing stand-in of `stream`.
-    pub fn stand_in(&mut self, stream: &Stream) -> Result<Stream> {
+    /// The capturing stand-in of `stream`, and the life of its graph.
+    pub fn stand_in(&mut self, stream: &Stream) -> Result<(Stream, GraphLife)> {
         let known = self.natives.iter().find(|native| native.stream == *stream);
-        if let Some(stand_in) = known.and_then(|native| native.stand_in.clone()) {
+        if let Some(stand_in) =
+            known.and_then(|native| native.stand_in.clone().zip(Some(native.life.clone())))
+        {
             return Ok(stand_in);
         }
         let stand_in = Stream::new(stream.device())?;
@@ -82,23 +89,31 @@ impl State {
                 cudaStreamBeginCapture(raw, cudaStreamCaptureModeRelaxed)
             )
         })?;
+        let life = GraphLife::default();
         self.natives.push(Native {
+            life: life.clone(),
             stream: stream.clone(),
             stand_in: Some(stand_in.clone()),
             exec: Ptr(ptr::null_mut()),
         });
-        Ok(stand_in)
+        Ok((stand_in, life))
     }
 
     /// Ends the captures, and returns their stand-ins.
     pub fn instantiate(&mut self) -> Result<Vec<Stream>> {
         let mut stand_ins = Vec::new();
-        for Native { stand_in, exec, .. } in &mut self.natives {
+        for Native {
+            stand_in,
+            life,
+            exec,
+            ..
+        } in &mut self.natives
+        {
             let Some(stand_in) = stand_in.take() else {
                 continue;
             };
             // SAFETY: the graph is live, and the out-pointer valid.
-            end_capture(&stand_in, |graph| unsafe {
+            end_capture(&stand_in, life, |graph| unsafe {
                 cuda!(
                     stand_in.device().context().libs,
                     cudaGraphInstantiateWithFlags(&mut exec.0, graph, 0)
@@ -122,20 +137,50 @@ impl Native {
                 .enqueue(|context, _| unsafe { cuda!(context.libs, cudaGraphExecDestroy(exec)) });
         }
         self.stand_in.take().inspect(|stand_in| {
-            let _ = end_capture(stand_in, |_| Ok(()));
+            let _ = end_capture(stand_in, &self.life, |_| Ok(()));
         })
     }
 }
 
 /// Ends the capture, shows its graph to `last_use`, and destroys it.
-fn end_capture(stand_in: &Stream, last_use: impl FnOnce(cudaGraph_t) -> Result<()>) -> Result<()> {
+fn end_capture(
+    stand_in: &Stream,
+    life: &GraphLife,
+    last_use: impl FnOnce(cudaGraph_t) -> Result<()>,
+) -> Result<()> {
     stand_in.state.enqueue(|context, raw| {
         let mut graph = ptr::null_mut();
         // SAFETY: the stream is live, and the out-pointer valid.
         unsafe { cuda!(context.libs, cudaStreamEndCapture(raw, &mut graph)) }?;
-        let outcome = last_use(graph);
+        // SAFETY: the graph is live.
+        let outcome = unsafe { hold(&context.libs, graph, life) }.and_then(|()| last_use(graph));
         // SAFETY: the graph is ours, and an instance does not depend on it.
         let _ = unsafe { cuda!(context.libs, cudaGraphDestroy(graph)) };
         outcome
     })
+}
+
+/// Gives `life` a holder that goes when CUDA runs the destructors of `graph` and its instances. If
+/// that fails, the holder never goes.
+///
+/// # Safety
+///
+/// `graph` must be live.
+unsafe fn hold(libs: &Libs, graph: cudaGraph_t, life: &GraphLife) -> Result<()> {
+    unsafe extern "C" fn release(life: *mut c_void) {
+        // SAFETY: this is the pointer made below, and CUDA runs a destructor once.
+        drop(unsafe { Arc::from_raw(life.cast::<()>()) });
+    }
+    let life = Arc::into_raw(life.clone()).cast_mut().cast();
+    let mut object = ptr::null_mut();
+    let (no_sync, moved) = (cudaUserObjectNoDestructorSync.0, cudaGraphUserObjectMove.0);
+    // SAFETY: the out-pointer is valid, the destructor does not call CUDA, and the graph takes over
+    // the object's one reference.
+    unsafe {
+        cuda!(
+            libs,
+            cudaUserObjectCreate(&mut object, life, Some(release), 1, no_sync)
+        )?;
+        cuda!(libs, cudaGraphRetainUserObject(graph, object, 1, moved))
+    }
 }

@@ -5,9 +5,11 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
-use super::{Pool, registrable};
-use crate::comm::Core;
-use crate::native::{Ptr, cuda};
+use cuda_sys::cudaStreamPerThread;
+
+use super::{GraphLife, Pool, registrable};
+use crate::comm::{Core, outlast_sibling_writes};
+use crate::native::{Ptr, cuda, nccl};
 use crate::sync::{Mutex, lock};
 use crate::{Error, Result, Stream};
 
@@ -21,13 +23,45 @@ struct Entry {
     bytes: usize,
     /// How many [`Allocation`]s stand for it.
     holders: usize,
+    /// The first of them, which is its buffer's, is still there.
+    has_owner: bool,
     source: Source,
+    /// The communicators that may have it registered.
+    cores: Vec<Arc<Core>>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
 enum Source {
     Pool,
-    /// NCCL's allocator, with the communicators that may have it registered.
-    Nccl(Vec<Arc<Core>>),
+    Nccl,
+}
+
+impl Ledger {
+    /// Makes sure that no peer of the `failed` communicators can write to a live buffer any more.
+    pub fn outlast_peer_writes(&self, failed: &[&Arc<Core>]) -> Result<()> {
+        let mut captured_by = Vec::new();
+        for (&address, entry) in lock(&self.0).iter().filter(|(_, entry)| entry.has_owner) {
+            let shown = |core: &&&Arc<Core>| {
+                core.size > 1
+                    && entry.cores.iter().any(|known| Arc::ptr_eq(known, core))
+                    && core.registrations.may_have_shown(address)
+            };
+            for &core in failed.iter().filter(shown) {
+                // A peer has its own mapping of the memory, which nothing here can take away.
+                if entry.source == Source::Nccl {
+                    return Err(Error::invalid(format!(
+                        "a registrable buffer of {} bytes was registered or captured on {}, which has failed, and a peer that is late can still write to it. Drop that buffer, call recover again, and then make a new one",
+                        entry.bytes,
+                        core.name()
+                    )));
+                }
+                captured_by.push(core);
+            }
+        }
+        captured_by
+            .into_iter()
+            .try_for_each(Core::end_network_writes)
+    }
 }
 
 /// A hold on device memory. When the last goes, it is freed after the work on its stream.
@@ -35,6 +69,7 @@ pub(crate) struct Allocation {
     /// Null if empty.
     pub ptr: Ptr<*mut u8>,
     pub stream: Stream,
+    is_owner: bool,
 }
 
 impl Allocation {
@@ -42,6 +77,7 @@ impl Allocation {
     /// dropped on this thread, or it leaks.
     pub fn new(stream: &Stream, bytes: usize) -> Result<Self> {
         Self::make(stream, bytes, Source::Pool, || {
+            outlast_sibling_writes(stream.device())?;
             // SAFETY: the stream is live, and of the pool's device.
             let allocate = |_: &_, raw| unsafe { Pool::of(stream.device())?.allocate(bytes, raw) };
             stream.state.enqueue(allocate)
@@ -50,7 +86,8 @@ impl Allocation {
 
     /// Like [`new`](Self::new), from NCCL's allocator.
     pub(super) fn registrable(stream: &Stream, bytes: usize) -> Result<Self> {
-        Self::make(stream, bytes, Source::Nccl(Vec::new()), || {
+        Self::make(stream, bytes, Source::Nccl, || {
+            outlast_sibling_writes(stream.device())?;
             registrable::allocate(stream.device(), bytes)
         })
     }
@@ -71,13 +108,16 @@ impl Allocation {
                 ptr,
                 bytes,
                 holders: 1,
+                has_owner: true,
                 source,
+                cores: Vec::new(),
             };
             lock(&stream.state.ledger.0).insert(ptr.0.addr(), entry);
         }
         Ok(Self {
             ptr,
             stream: stream.clone(),
+            is_owner: true,
         })
     }
 
@@ -91,6 +131,7 @@ impl Allocation {
         Some(Self {
             ptr: entry.ptr,
             stream: stream.clone(),
+            is_owner: false,
         })
     }
 
@@ -100,6 +141,7 @@ impl Allocation {
         Self {
             ptr: self.ptr,
             stream: self.stream.clone(),
+            is_owner: false,
         }
     }
 
@@ -134,25 +176,35 @@ impl Allocation {
     }
 
     pub(super) fn is_registrable(&self) -> bool {
-        self.with_entry(|entry| matches!(entry.source, Source::Nccl(_))) == Some(true)
+        self.with_entry(|entry| entry.source == Source::Nccl) == Some(true)
     }
 
     /// Makes the free wait until `core` no longer has the memory registered.
     pub(super) fn outlive_registration(&self, core: &Arc<Core>) {
         let address = self.ptr.0.addr();
         self.with_entry(|entry| {
-            if let Source::Nccl(cores) = &mut entry.source {
-                let matters =
-                    |known: &Core| !known.gate.is_freed() || known.registrations.has(address);
-                cores.retain(|known| matters(known) && !Arc::ptr_eq(known, core));
-                cores.push(core.clone());
-            }
+            let matters =
+                |known: &Core| !known.gate.state().is_final() || known.registrations.has(address);
+            (entry.cores).retain(|known| matters(known) && !Arc::ptr_eq(known, core));
+            entry.cores.push(core.clone());
         });
+    }
+
+    /// Makes the free wait until `core` has forgotten that `graph` captured the memory.
+    pub fn outlive_capture(&self, core: &Arc<Core>, graph: &GraphLife) {
+        let start = self.ptr.0.expose_provenance();
+        let entry = self.with_entry(|entry| (entry.bytes, entry.source == Source::Nccl));
+        // One rank has no peer to register memory with.
+        if let Some((bytes, registrable)) = entry.filter(|_| core.size > 1) {
+            (core.registrations).add_captured(start..start + bytes, registrable, graph);
+            self.outlive_registration(core);
+        }
     }
 
     /// Gives up this hold, and returns the entry if it was the last.
     fn let_go(&self) -> Option<Entry> {
         let left = self.with_entry(|entry| {
+            entry.has_owner &= !self.is_owner;
             entry.holders -= 1;
             entry.holders
         });
@@ -160,20 +212,57 @@ impl Allocation {
         left.filter(|&left| left == 0)
             .and_then(|_| lock(&self.stream.state.ledger.0).remove(&self.ptr.0.addr()))
     }
+
+    /// Ends the registrations with `cores` and frees the memory on a background thread, after the work
+    /// now on the stream.
+    fn free_later(&self, source: Source, cores: Vec<Arc<Core>>) {
+        // With no telling when its use ends, the memory leaks, and stays registered.
+        let Some(end) = self.stream.state.mark_end() else {
+            return;
+        };
+        let (ptr, address) = (self.ptr, self.ptr.0.addr());
+        for core in &cores {
+            core.registrations.retire(address);
+        }
+        let reaper = &self.stream.device().state().host_pool.reaper;
+        reaper.push(move |context| {
+            match end.is_reached() {
+                Ok(true) => {}
+                outcome => return outcome.is_err(),
+            }
+            let waiting = cores.iter().filter(|core| !core.try_deregister(address));
+            if waiting.count() > 0 {
+                return false;
+            }
+            if !cores.iter().any(|core| core.registrations.has(address)) {
+                let (libs, ptr) = (&context.libs, { ptr }.0.cast());
+                // SAFETY: it came from that allocator, its stream has passed all use of it, and no
+                // communicator has it registered.
+                unsafe {
+                    match source {
+                        Source::Nccl => _ = nccl!(libs, ncclMemFree(ptr)),
+                        Source::Pool => _ = cuda!(libs, cudaFreeAsync(ptr, cudaStreamPerThread)),
+                    }
+                }
+            }
+            true
+        });
+    }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
         let stream = &self.stream.state;
-        match self.let_go().map(|entry| entry.source) {
-            Some(Source::Nccl(cores)) => registrable::free(&self.stream, self.ptr, cores),
-            Some(Source::Pool) if !stream.is_lost() => {
-                // SAFETY: all use of the memory is ordered before this point of its stream.
-                let _ = stream.enqueue(|context, raw| unsafe {
-                    cuda!(context.libs, cudaFreeAsync(self.ptr.0.cast(), raw))
-                });
-            }
-            _ => {}
+        let Some(Entry { source, cores, .. }) = self.let_go().filter(|_| !stream.is_lost()) else {
+            return;
+        };
+        let address = self.ptr.0.addr();
+        if source == Source::Nccl || cores.iter().any(|core| core.registrations.has(address)) {
+            return self.free_later(source, cores);
         }
+        // SAFETY: all use of the memory is ordered before this point of its stream.
+        let _ = stream.enqueue(|context, raw| unsafe {
+            cuda!(context.libs, cudaFreeAsync(self.ptr.0.cast(), raw))
+        });
     }
 }

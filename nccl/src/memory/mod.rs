@@ -2,6 +2,7 @@
 
 mod allocation;
 mod buffer;
+mod captured;
 mod dynamic;
 mod host;
 mod open_window;
@@ -17,6 +18,7 @@ mod window;
 
 pub(crate) use allocation::{Allocation, Ledger};
 pub use buffer::{DeviceBuffer, Released};
+pub(crate) use captured::GraphLife;
 pub use dynamic::{DynBuffer, DynSlice, DynSliceMut};
 pub(crate) use host::HostPool;
 pub use open_window::register_windows;

@@ -129,21 +129,22 @@ impl Request {
         core.call_with_peers("register_window", move |_, turn| self.call(turn))
     }
 
-    fn call(self, turn: &Turn<'_>) -> Result<()> {
+    fn call(self, turn: &mut Turn<'_>) -> Result<()> {
         turn.expect_active()?;
         let (core, slot) = (&self.core, &self.core.registrations.new_window);
         self.memory.outlive_registration(core);
         slot.store(ptr::null_mut(), Ordering::Release);
         let (start, bytes, flags) = (self.memory.ptr.0.cast(), self.range.len(), self.flags.0);
+        let comm = turn.handle();
         // SAFETY: the turn keeps the handle live, the memory outlives the registration, and the
         // slot the handle.
-        let called = unsafe {
+        turn.call(|| unsafe {
             nccl!(
                 core.libs(),
-                ncclCommWindowRegister(turn.handle(), start, bytes, slot.as_ptr(), flags)
+                ncclCommWindowRegister(comm, start, bytes, slot.as_ptr(), flags)
             )
-        };
-        turn.settle(called).map_err(|error| error.fatal(true))?;
+        })
+        .map_err(|error| error.fatal(true))?;
         let raw = Ptr(slot.load(Ordering::Acquire));
         if raw.0.is_null() {
             let message = "NCCL makes no windows on this communicator; they need GPUs that all reach each other directly, CUDA's virtual memory management, and NCCL_WIN_ENABLE not to be 0";

@@ -1,14 +1,12 @@
 //! Buffers from NCCL's allocator, which is not ordered on a stream.
 
 use std::ptr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::buffer::expect_can_own;
 use super::{Allocation, Pool, transfer};
 use crate::backoff::poll_for;
-use crate::comm::Core;
-use crate::native::{Ptr, nccl, require};
+use crate::native::{nccl, require};
 use crate::{
     AnyElement, DataType, Device, DeviceBuffer, DynBuffer, Element, ErrorKind, Result, Stream,
 };
@@ -74,38 +72,4 @@ pub(super) fn allocate(device: &Device, bytes: usize) -> Result<*mut u8> {
         }
         outcome => outcome,
     }
-}
-
-/// Ends the registrations with `cores` and frees the memory, after the work now on `stream`.
-pub(super) fn free(stream: &Stream, ptr: Ptr<*mut u8>, cores: Vec<Arc<Core>>) {
-    // With no telling when its use ends, the memory leaks, and stays registered.
-    let Some(end) = stream.state.mark_end().filter(|_| !stream.state.is_lost()) else {
-        return;
-    };
-    let address = ptr.0.addr();
-    for core in &cores {
-        core.registrations.retire(address);
-    }
-    let reaper = &stream.device().state().host_pool.reaper;
-    reaper.push(move |context| {
-        match end.is_reached() {
-            Ok(true) => {}
-            outcome => return outcome.is_err(),
-        }
-        if cores
-            .iter()
-            .filter(|core| !core.try_deregister(address))
-            .count()
-            > 0
-        {
-            return false;
-        }
-        if !cores.iter().any(|core| core.registrations.has(address)) {
-            let ptr = { ptr }.0.cast();
-            // SAFETY: it came from `ncclMemAlloc`, its stream has passed all use of it, and no
-            // communicator has it registered.
-            let _ = unsafe { nccl!(context.libs, ncclMemFree(ptr)) };
-        }
-        true
-    });
 }

@@ -1,19 +1,22 @@
-//! A communicator's registered buffers and windows. Each lasts until its allocation is freed or the
-//! communicator is, whichever comes first.
+//! The memory that a communicator knows by address: registered buffers, windows and what its graphs
+//! have captured. Such memory is not freed until NCCL and the peers are done with it.
 
+use std::collections::HashSet;
 use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::AtomicPtr;
 
 use nccl_sys::{ncclWindow, ncclWindow_t};
 
-use crate::comm::Core;
+use super::captured::{Captured, GraphLife};
+use crate::comm::{Core, State, Turn};
 use crate::native::{Ptr, log, nccl, require};
 use crate::sync::{Mutex, lock};
 use crate::{AnyElement, Communicator, DeviceBuffer, Error, Result};
 
-/// Changed only under the communicator's turn, or by its freer.
+/// Those of a failed communicator stay listed, to hold their memory back from its peers' writes.
 #[derive(Default)]
 pub(crate) struct Registrations {
     all: Mutex<Vec<Registration>>,
@@ -30,7 +33,6 @@ struct Registration {
     retired: bool,
 }
 
-#[derive(Clone, Copy)]
 pub(super) enum Handle {
     /// Null if NCCL chose not to register.
     Buffer(Ptr<*mut c_void>),
@@ -38,6 +40,15 @@ pub(super) enum Handle {
         raw: Ptr<ncclWindow_t>,
         symmetric: bool,
     },
+    /// NCCL keeps the handle. It can show `registrable` memory to the other GPUs of a host, and any
+    /// memory to a network card.
+    Captured { registrable: bool, state: Captured },
+}
+
+impl Handle {
+    fn is_captured(&self) -> bool {
+        matches!(self, Self::Captured { .. })
+    }
 }
 
 /// Where some memory lies in a window. `raw` is valid under the communicator's turn, for as long as
@@ -80,8 +91,50 @@ impl Registrations {
         });
     }
 
+    fn any_at(&self, address: usize, select: impl Fn(&Handle) -> bool) -> bool {
+        lock(&self.all)
+            .iter()
+            .any(|r| r.range.start == address && select(&r.handle))
+    }
+
     pub(super) fn has(&self, address: usize) -> bool {
-        lock(&self.all).iter().any(|r| r.range.start == address)
+        self.any_at(address, |_| true)
+    }
+
+    /// Whether the peers may have been given the address outside a window.
+    pub(super) fn may_have_shown(&self, address: usize) -> bool {
+        self.any_at(address, |handle| match handle {
+            Handle::Buffer(raw) => !raw.0.is_null(),
+            Handle::Window { .. } => false,
+            Handle::Captured { .. } => true,
+        })
+    }
+
+    pub(super) fn add_captured(&self, range: Range<usize>, registrable: bool, graph: &GraphLife) {
+        let mut all = lock(&self.all);
+        let known = all.iter_mut().find_map(|r| match &mut r.handle {
+            Handle::Captured { state, .. } if r.range == range => Some(state),
+            _ => None,
+        });
+        match known {
+            Some(state) => state.add(graph),
+            None => {
+                let state = Captured::InGraphs(vec![Arc::downgrade(graph)]);
+                drop(all);
+                self.add(range, Handle::Captured { registrable, state });
+            }
+        }
+    }
+
+    /// How many allocations NCCL may have mapped into the peers as registered buffers.
+    pub fn buffer_count(&self) -> usize {
+        let all = lock(&self.all);
+        let mapped = all.iter().filter(|r| match r.handle {
+            Handle::Buffer(raw) => !raw.0.is_null(),
+            Handle::Window { .. } => false,
+            Handle::Captured { registrable, .. } => registrable,
+        });
+        mapped.map(|r| r.range.start).collect::<HashSet<_>>().len()
     }
 
     pub(super) fn retire(&self, address: usize) {
@@ -96,64 +149,168 @@ impl Registrations {
             .any(|r| r.retired && matches!(r.handle, Handle::Window { .. }))
     }
 
-    /// Removes those that `select` picks, the newest first.
-    fn take(&self, select: impl Fn(&Registration) -> bool) -> Vec<Handle> {
+    /// Removes the newest of those that `select` picks.
+    fn take_last(&self, select: impl Fn(&Registration) -> bool) -> Option<Handle> {
         let mut all = lock(&self.all);
-        let mut taken: Vec<_> = all
-            .extract_if(.., |r| select(r))
-            .map(|r| r.handle)
-            .collect();
-        taken.reverse();
-        taken
+        let index = all.iter().rposition(select)?;
+        Some(all.remove(index).handle)
+    }
+
+    /// Forgets what graphs have captured at `address`, once NCCL has. Returns whether nothing is left.
+    fn outlast_graphs(&self, address: usize, turn: &mut Turn<'_>) -> bool {
+        lock(&self.all).retain_mut(|r| match &mut r.handle {
+            Handle::Captured { state, .. } if r.range.start == address => !state.has_ended(turn),
+            _ => true,
+        });
+        !self.any_at(address, Handle::is_captured)
     }
 }
 
 impl Core {
-    /// Deregisters the idle allocation at `address`. Returns `false` if that must wait: for another
-    /// thread's call, or for the teardown of a communicator that takes no more calls.
+    /// Ends the registrations of the idle allocation at `address`. Returns `false` if that must wait:
+    /// for another thread's call, for NCCL to forget a graph, or for the teardown of a communicator
+    /// that takes no more calls. A registration that is left after `true` never ends.
     pub(super) fn try_deregister(&self, address: usize) -> bool {
-        // The owner of a borrowed communicator may be calling it just now.
-        if self.is_borrowed() {
-            return self.gate.is_freed();
-        }
-        let Some(_turn) = self.turn_if_free() else {
-            return self.gate.is_freed();
-        };
-        for handle in self.registrations.take(|r| r.range.start == address) {
-            // SAFETY: the turn keeps the handle live, and the memory is idle.
-            unsafe { self.deregister(handle) };
-        }
-        true
-    }
-
-    /// Ends all registrations, or leaves that to NCCL's teardown if ops may still be running. A
-    /// borrowed communicator has no teardown here, so they then stay, and their memory leaks.
-    ///
-    /// # Safety
-    ///
-    /// The caller must be the freer.
-    pub(crate) unsafe fn end_registrations(&self) {
-        if self.is_idle() {
-            for handle in self.registrations.take(|_| true) {
-                // SAFETY: a freer's handle is live, and no op is left to use the memory.
-                unsafe { self.deregister(handle) };
+        let at_address = |r: &Registration| r.range.start == address;
+        if self.gate.state().is_final() {
+            let failed = self.gate.failure().is_some();
+            let fate = match failed && !self.is_borrowed() {
+                true => self.fate_of_siblings(),
+                false => Some(State::Freed),
+            };
+            // What is still registered with a borrowed communicator stays so.
+            let ended = |r: &Registration| !self.is_borrowed() || !failed && r.handle.is_captured();
+            if fate == Some(State::Freed) {
+                lock(&self.registrations.all).retain(|r| !(at_address(r) && ended(r)));
             }
-        } else if !self.is_borrowed() {
-            lock(&self.registrations.all).clear();
+            return fate.is_some();
+        }
+        let Some(mut turn) = self.turn_if_free() else {
+            return false;
+        };
+        if !self.registrations.outlast_graphs(address, &mut turn) {
+            return false;
+        }
+        // The owner of a borrowed communicator may be calling it just now.
+        if !self.is_borrowed() {
+            // SAFETY: the memory is idle.
+            unsafe { self.deregister_while_healthy(&turn, at_address) };
+        }
+        !self.registrations.has(address)
+    }
+
+    /// Ends the registered buffers and windows of a healthy communicator that is closing.
+    ///
+    /// # Safety
+    ///
+    /// All its ops must have ended.
+    pub(crate) unsafe fn end_registrations(&self, turn: &Turn<'_>) {
+        // SAFETY: the caller vouches that the memory is idle.
+        unsafe { self.deregister_while_healthy(turn, |r| !r.handle.is_captured()) };
+    }
+
+    /// A healthy communicator waits for each peer's answer. It stops at a failure, since the abort
+    /// flag would cut the requests short.
+    ///
+    /// # Safety
+    ///
+    /// No op may be using the memory that `select` picks.
+    unsafe fn deregister_while_healthy(
+        &self,
+        turn: &Turn<'_>,
+        select: impl Fn(&Registration) -> bool,
+    ) {
+        while self.gate.failure().is_none()
+            && let Some(handle) = self.registrations.take_last(&select)
+        {
+            // SAFETY: the caller vouches for the memory.
+            unsafe { self.deregister(turn, &handle) };
+        }
+    }
+
+    /// From 2.23, NCCL's teardown ends a leftover registration through state that it has just freed.
+    /// It has no such fault with windows.
+    pub(crate) fn has_buffers_to_deregister(&self) -> bool {
+        self.libs().version.minor() >= 23 && self.registrations.buffer_count() > 0
+    }
+
+    /// Takes over NCCL's own registrations of captured memory. NCCL would otherwise end them under the
+    /// abort flag while its sockets are still open.
+    ///
+    /// # Safety
+    ///
+    /// The handle must not have been freed.
+    pub(crate) unsafe fn register_captured_buffers(&self, turn: &Turn<'_>) {
+        let captured: Vec<_> = (lock(&self.registrations.all).iter())
+            .filter(|r| {
+                matches!(
+                    r.handle,
+                    Handle::Captured {
+                        registrable: true,
+                        ..
+                    }
+                )
+            })
+            .map(|r| r.range.clone())
+            .collect();
+        for range in captured {
+            // SAFETY: the list holds the memory back until the communicator is freed.
+            let _ = unsafe { self.register_range(turn, range) };
+        }
+    }
+
+    /// Deregisters the buffers of a failed communicator, which stay listed.
+    ///
+    /// # Safety
+    ///
+    /// The handle must not have been freed, its kernels must have ended, and this must be done once.
+    pub(crate) unsafe fn deregister_buffers(&self, turn: &Turn<'_>) {
+        let buffers: Vec<_> = (lock(&self.registrations.all).iter())
+            .filter_map(|r| match r.handle {
+                Handle::Buffer(raw) => Some(Handle::Buffer(raw)),
+                _ => None,
+            })
+            .collect();
+        for handle in buffers {
+            // SAFETY: the caller vouches for the kernels.
+            unsafe { self.deregister(turn, &handle) };
         }
     }
 
     /// # Safety
     ///
-    /// The caller must have the live communicator to itself, and no op may be using the memory.
-    unsafe fn deregister(&self, handle: Handle) {
-        let (libs, comm) = (self.libs(), self.handle.0);
-        // SAFETY: the caller vouches for the communicator, whose registration this is.
+    /// `range` must be an allocation from NCCL's allocator that outlives the registration.
+    unsafe fn register_range(&self, turn: &Turn<'_>, range: Range<usize>) -> Result<()> {
+        // NCCL can succeed without writing the handle.
+        let (start, mut raw) = (
+            ptr::with_exposed_provenance_mut(range.start),
+            ptr::null_mut(),
+        );
+        // SAFETY: the turn keeps the handle live, and the caller vouches for the memory.
+        unsafe {
+            nccl!(
+                self.libs(),
+                ncclCommRegister(turn.handle(), start, range.len(), &mut raw)
+            )
+        }
+        .map_err(|failure| turn.explain(failure).fatal(false))?;
+        self.registrations.add(range, Handle::Buffer(Ptr(raw)));
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// No op may be using the memory.
+    unsafe fn deregister(&self, turn: &Turn<'_>, handle: &Handle) {
+        let (libs, comm) = (self.libs(), turn.handle());
+        // SAFETY: the turn keeps the communicator live, whose registration this is.
         let called = unsafe {
-            match handle {
-                Handle::Buffer(raw) if raw.0.is_null() => Ok(()),
-                Handle::Buffer(raw) => nccl!(libs, ncclCommDeregister(comm, raw.0)),
+            match *handle {
+                Handle::Buffer(raw) if !raw.0.is_null() => {
+                    nccl!(libs, ncclCommDeregister(comm, raw.0))
+                }
                 Handle::Window { raw, .. } => nccl!(libs, ncclCommWindowDeregister(comm, raw.0)),
+                _ => Ok(()),
             }
         };
         if let Err(failure) = called {
@@ -171,7 +328,8 @@ impl Communicator {
     /// The registration belongs to the buffer, and ends with it or with the communicator. Peers
     /// access only the views of an op, and only while it runs. But **the ranks must agree** on this
     /// as on counts: where one passes registered buffers to an op, all do. After a failure a
-    /// peer may still be writing, so drop the buffer rather than reuse it.
+    /// peer may still be writing, so [`recover`](crate::Stream::recover) requires that the buffer has
+    /// been dropped.
     ///
     /// ```
     /// # use nccl::{Communicator, Config, DeviceBuffer, ReduceOp::Sum, Runtime, Stream};
@@ -195,20 +353,12 @@ impl Communicator {
             let range = registrable_range(core, buffer)?;
             let _entered = core.context().enter()?;
             let turn = core.turn()?;
-            if core.registrations.has(range.start) {
+            let registered = |handle: &Handle| !handle.is_captured();
+            if core.registrations.any_at(range.start, registered) {
                 return Ok(());
             }
-            // NCCL can succeed without writing the handle.
-            let (start, mut raw) = (buffer.allocation.ptr.0.cast(), ptr::null_mut());
-            // SAFETY: the turn keeps the handle live, and the memory outlives the registration.
-            unsafe {
-                nccl!(
-                    libs,
-                    ncclCommRegister(turn.handle(), start, range.len(), &mut raw)
-                )
-            }
-            .map_err(|failure| turn.explain(failure).fatal(false))?;
-            core.registrations.add(range, Handle::Buffer(Ptr(raw)));
+            // SAFETY: the memory is from NCCL's allocator, and its free waits for the registration.
+            unsafe { core.register_range(&turn, range) }?;
             buffer.allocation.outlive_registration(core);
             Ok(())
         };
@@ -233,6 +383,6 @@ pub(super) fn registrable_range<T: AnyElement>(
             "the buffer is not from NCCL's allocator; make it with DeviceBuffer::registrable",
         ));
     }
-    let start = buffer.allocation.ptr.0.addr();
+    let start = buffer.allocation.ptr.0.expose_provenance();
     Ok(start..start + buffer.view().as_bytes().len())
 }

@@ -1,6 +1,7 @@
 //! The two tables of C functions, and the plain rules for calling them. Nothing above this module
 //! and `runtime` knows whether the tables are NVIDIA's or the emulator's.
 
+mod abort;
 mod advice;
 mod context;
 mod libs;
@@ -9,6 +10,7 @@ mod process;
 mod releases;
 mod task;
 
+pub(crate) use abort::GroupedAbort;
 pub(crate) use context::Context;
 pub(crate) use libs::{Libs, NcclFailure, Origin, cuda_release};
 pub(crate) use marker::Marker;

@@ -136,7 +136,7 @@ pub(super) fn approve(
         hand_to(Some(thread::current().id()));
         let verdict = supervisor.ask(|supervisor| supervisor.approve(&ops));
         hand_to(None);
-        // A communicator that was revoked meanwhile must not launch.
+        // A communicator that has failed meanwhile must not launch.
         let failure = members.iter().find_map(|member| member.core.gate.failure());
         if let Err(error) = verdict.and(failure.map_or(Ok(()), Err)) {
             let error = match first {

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use nccl_sys::{ncclCollConfig_t, ncclInvalidArgument, ncclInvalidUsage};
 use smallvec::SmallVec;
@@ -10,10 +11,14 @@ use smallvec::SmallVec;
 use super::issue::Launch;
 use super::member::{Left, Member};
 use super::{Call, OpKind, agreement, support};
-use crate::backoff::{poll, poll_for};
-use crate::comm::{Core, Turn};
+use crate::backoff::poll;
+use crate::comm::{Core, State, Turn};
 use crate::native::{Context, NcclFailure, nccl};
 use crate::{Error, ErrorKind, Event, Result, Stream};
+
+/// How long an abort gets to join NCCL's thread, which sleeps for up to 3.4 s between two attempts to
+/// connect.
+const LAUNCH_GRACE: Duration = Duration::from_secs(5);
 
 pub(super) struct Batch<'a, 'b> {
     calls: &'b [Call<'a>],
@@ -48,10 +53,12 @@ impl Issued {
 
     /// Notes the answer to `call`, and returns whether to go on with the next.
     pub fn note(&mut self, call: &Call<'_>, turn: &Turn<'_>, failure: NcclFailure) -> bool {
-        // NCCL says this of a one-sided op, before it queues anything, if the driver is too old or
-        // there has been no window yet.
-        let unready = call.signature.kind.is_one_sided() && failure.code == Some(ncclInvalidUsage);
-        self.refused = unready || failure.code == Some(ncclInvalidArgument);
+        let invalid = failure.code == Some(ncclInvalidArgument);
+        // The arguments of a one-sided op have been checked. So NCCL means that the communicator has
+        // no such ops, or that the driver is too old, and it has queued nothing.
+        let unready = call.signature.kind.is_one_sided()
+            && (invalid || failure.code == Some(ncclInvalidUsage));
+        self.refused = unready || invalid;
         self.note_end(call, turn, failure);
         if unready && let Err(error) = &mut self.outcome {
             *error = error.clone().with_kind(ErrorKind::Unsupported).fatal(false);
@@ -88,6 +95,12 @@ pub(super) fn submit(calls: &[Call<'_>], watch: bool) -> Result<Option<Event>> {
         member.mark_start(watch, calls)?;
     }
 
+    let mut aborts_held_off = SmallVec::<[_; 2]>::new();
+    for member in &mut batch.members {
+        let held = member.turn.begin_job();
+        aborts_held_off.extend(held.map_err(|error| first.blame(error))?);
+    }
+
     let libs = first.core.libs();
     let grouped = calls.len() > 1 || first.is_composed();
     if grouped {
@@ -116,8 +129,16 @@ pub(super) fn submit(calls: &[Call<'_>], watch: bool) -> Result<Option<Event>> {
     if grouped && let Err(failure) = unsafe { nccl!(libs, ncclGroupEnd()) } {
         issued.note_end(first, &batch.member(first).turn, failure);
     }
+    drop(aborts_held_off);
     if issued.outcome.is_err() {
         entered.forget_current();
+    } else {
+        for Member { core, turn, .. } in &mut batch.members {
+            // NCCL drops a collective of no elements before it joins the group.
+            let launches =
+                |call: &Call<'_>| Arc::ptr_eq(call.core, core) && call.signature.count > 0;
+            turn.launches += u64::from(calls.iter().any(launches));
+        }
     }
     batch.conclude(issued)
 }
@@ -312,6 +333,9 @@ impl<'a, 'b> Batch<'a, 'b> {
                 .for_each(|member| member.core.fail_and_blame(error.clone()));
         }
         let unlaunched = nonblocking && outcome.is_err();
+        for member in &mut self.members {
+            member.turn.has_unjoined_job = unlaunched;
+        }
         // Every turn is given up before any wait: aborting one rank can wait for its siblings.
         let left: SmallVec<[_; 2]> = self.members.into_iter().map(Member::leave).collect();
         let mut result = Ok(None);
@@ -346,7 +370,7 @@ impl<'a, 'b> Batch<'a, 'b> {
 /// borrowed that long, or else never be freed.
 fn outlast_launch(core: &Core, stream: &Stream) {
     if !matches!(
-        poll_for(core.grace(), || Ok(core.gate.is_freed())),
+        core.await_state(LAUNCH_GRACE, State::launches_nothing),
         Ok(true)
     ) {
         stream

@@ -141,7 +141,8 @@ impl<'a> Member<'a> {
         let ordinary = !core.config.watch_each_op
             && turn.profilers.is_empty()
             && !core.is_nonblocking()
-            && !core.needs_approval.load(Relaxed);
+            && !core.needs_approval.load(Relaxed)
+            && turn.launches >= turn.awaited_launches;
         if ordinary {
             shortcut::open(&mut turn, lane);
         } else if turn.shortcut.stream_id != 0 {
@@ -197,7 +198,7 @@ impl Operators<'_> {
 
 impl Drop for Operators<'_> {
     fn drop(&mut self) {
-        // A failed communicator is only ever revoked or freed, which takes its operators with it.
+        // A failed communicator is only ever shrunk or freed, which takes its operators with it.
         for &op in self.made.iter().filter(|_| !self.core.gate.is_shut()) {
             // SAFETY: the turn is still held, and the operator is this communicator's.
             let _ = unsafe { nccl!(self.core.libs(), ncclRedOpDestroy(op, self.core.handle.0)) };

@@ -20,6 +20,7 @@ pub use overlap::Overlap;
 use state::{Owner, Registered};
 pub(crate) use state::{Registry, StreamState};
 
+use crate::comm::{Pending, outlast_sibling_writes};
 use crate::native::{Context, cuda};
 use crate::sync::lock;
 use crate::{Device, Result};
@@ -192,10 +193,20 @@ impl Stream {
     /// # Errors
     ///
     /// [`Timeout`](crate::ErrorKind::Timeout) if the stream does not drain within the failed
-    /// communicator's timeout. It then stays failed, and this can be tried again.
+    /// communicator's timeout. [`InvalidArgument`](crate::ErrorKind::InvalidArgument) while the stream
+    /// has a [registrable](crate::DeviceBuffer::registrable) buffer that the failed communicator had
+    /// registered or captured: a late peer can still write to it, so drop it first. In both cases the
+    /// stream stays failed, and this can be tried again.
     pub fn recover(&self) -> Result<()> {
         let event = self.record()?;
         event.outlast_failures()?;
+        let failed = event
+            .pending()
+            .iter()
+            .filter(|pending| pending.obstacle().is_some());
+        let failed: Vec<_> = failed.map(Pending::core).collect();
+        self.state.ledger.outlast_peer_writes(&failed)?;
+        outlast_sibling_writes(self.device())?;
         lock(&self.state.trail).forgive(event.pending());
         Ok(())
     }

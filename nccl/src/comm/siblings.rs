@@ -1,0 +1,116 @@
+//! Siblings: the ranks of one communicator that are in this process. NCCL frees them all when the last
+//! is destroyed or aborted, so until then a sibling's kernel can write to a failed rank's memory.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use super::Core;
+use super::state::{State, Trigger};
+use crate::backoff::poll_for;
+use crate::sync::{Mutex, lock};
+use crate::{Device, Error, ErrorKind, Result};
+
+/// Includes the rank that asks. A rank that is no longer here has been freed.
+#[derive(Default)]
+pub(super) struct Siblings(Mutex<Vec<Weak<Core>>>);
+
+/// A runtime's siblings, by [`Core::family`].
+#[derive(Default)]
+pub(crate) struct Families(Mutex<HashMap<u64, Weak<Siblings>>>);
+
+impl Families {
+    pub(super) fn siblings(&self, family: u64) -> Arc<Siblings> {
+        let mut families = lock(&self.0);
+        families.retain(|_, siblings| siblings.strong_count() > 0);
+        let known = families.get(&family).and_then(Weak::upgrade);
+        let siblings = known.unwrap_or_default();
+        families.insert(family, Arc::downgrade(&siblings));
+        siblings
+    }
+
+    fn ranks(&self) -> Vec<Arc<Core>> {
+        let families: Vec<_> = lock(&self.0).values().filter_map(Weak::upgrade).collect();
+        families.iter().flat_map(|family| family.ranks()).collect()
+    }
+}
+
+impl Siblings {
+    pub fn add(&self, core: &Arc<Core>) {
+        lock(&self.0).push(Arc::downgrade(core));
+    }
+
+    fn ranks(&self) -> Vec<Arc<Core>> {
+        lock(&self.0).iter().filter_map(Weak::upgrade).collect()
+    }
+}
+
+impl Core {
+    /// `Freed` once all siblings are, `Leaked` if they never will be, and `None` until that is known.
+    pub fn fate_of_siblings(&self) -> Option<State> {
+        let ranks = self.siblings.ranks();
+        let states = || ranks.iter().map(|rank| rank.gate.state());
+        states()
+            .all(State::is_final)
+            .then(|| states().max())
+            .flatten()
+    }
+
+    /// Before NCCL 2.23, siblings write straight into the buffers of an op, registered or not.
+    fn siblings_may_write(&self) -> bool {
+        self.libs().version.minor() < 23
+            && !self.is_borrowed()
+            && self.gate.failure().is_some()
+            && self.has_unconfirmed_ops()
+            && lock(&self.siblings.0).len() > 1
+    }
+
+    pub(super) fn fail_siblings_that_may_write(&self) {
+        if self.siblings_may_write() {
+            let message = format!(
+                "rank {} has failed, and before NCCL 2.23 the other ranks of its process must stop too, as they write straight into its buffers",
+                self.rank
+            );
+            for sibling in self.siblings.ranks() {
+                sibling.fail(Error::new(ErrorKind::Remote, &message).during(sibling.suspects()));
+            }
+        }
+    }
+
+    /// Frees this failed communicator if it has ranks elsewhere, and waits for that. Until then, a
+    /// network card can write to the memory that its graphs captured.
+    pub fn end_network_writes(self: &Arc<Self>) -> Result<()> {
+        if lock(&self.siblings.0).len() == self.size || self.is_borrowed() {
+            return Ok(());
+        }
+        self.advance(Trigger::Abort);
+        let limit = self.patience();
+        if self.await_state(limit, State::is_final)? {
+            return Ok(());
+        }
+        let message = format!(
+            "NCCL had not freed the failed communicator after {limit:?}, so the network may still write to the buffers of its graphs"
+        );
+        Err(Error::new(ErrorKind::Timeout, message))
+    }
+}
+
+/// Waits until no sibling of a failed rank can write to the memory of `device`.
+pub(crate) fn outlast_sibling_writes(device: &Device) -> Result<()> {
+    let libs = &device.context().libs;
+    if libs.version.minor() >= 23 {
+        return Ok(());
+    }
+    libs.epoch.check()?;
+    for rank in device.runtime().0.watchdog.families.ranks() {
+        let exposed = Arc::ptr_eq(rank.context(), device.context()) && rank.siblings_may_write();
+        let limit = rank.patience();
+        if exposed && !poll_for(limit, || Ok(rank.fate_of_siblings().is_some()))? {
+            let message = format!(
+                "{} has failed, and after {limit:?} the other ranks of this process had not stopped. Before NCCL 2.23 they write straight into its buffers, so its memory cannot be used again yet",
+                rank.name()
+            );
+            return Err(Error::new(ErrorKind::Timeout, message));
+        }
+    }
+    Ok(())
+}

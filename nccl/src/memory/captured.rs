@@ -1,0 +1,52 @@
+//! Memory that a graph has captured. NCCL registers it with the communicator where it can, and keeps
+//! the registration, by address, for a while after the graph is gone. Until then the memory must not
+//! be freed, or NCCL would take a new buffer at that address for the old one.
+
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use crate::comm::{Lane, Turn};
+
+/// NCCL ends the registrations of destroyed graphs at every eleventh group that it launches.
+const LAUNCHES: u64 = 11;
+/// CUDA runs a graph's destructors one after another in no stated order, so NCCL's gets this long
+/// after ours.
+const DESTRUCTORS: Duration = Duration::from_millis(100);
+
+/// It lives until CUDA has run the destructors of a graph.
+pub(crate) type GraphLife = Arc<()>;
+
+/// How far NCCL is from forgetting one allocation.
+pub(super) enum Captured {
+    InGraphs(Vec<Weak<()>>),
+    GraphsGoneSince(Instant),
+    UntilLaunch(u64),
+}
+
+impl Captured {
+    pub fn add(&mut self, graph: &GraphLife) {
+        // Only memory whose last hold is gone leaves this state, and nothing can capture that.
+        if let Self::InGraphs(graphs) = self {
+            let graph = Arc::downgrade(graph);
+            graphs.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&graph));
+            graphs.push(graph);
+        }
+    }
+
+    /// Whether NCCL has surely ended its registration. To be asked again and again.
+    pub fn has_ended(&mut self, turn: &mut Turn<'_>) -> bool {
+        match self {
+            Self::InGraphs(graphs) if graphs.iter().all(|graph| graph.strong_count() == 0) => {
+                *self = Self::GraphsGoneSince(Instant::now());
+            }
+            Self::GraphsGoneSince(since) if since.elapsed() >= DESTRUCTORS => {
+                turn.awaited_launches = turn.launches + LAUNCHES;
+                turn.shortcut = Lane::of_no_stream();
+                *self = Self::UntilLaunch(turn.awaited_launches);
+            }
+            Self::UntilLaunch(launch) => return turn.launches >= *launch,
+            _ => {}
+        }
+        false
+    }
+}
