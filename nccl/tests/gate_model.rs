@@ -1,11 +1,14 @@
-//! Checks the communicator's lock and failure mark under every interleaving, with loom.
+//! Checks a communicator's lock and state machine under every interleaving, with loom.
 //!
-//! The handle is a loom cell, so a use that races with the free, or two callers at once, fail the
-//! model. So does any deadlock.
+//! `Comm` takes the steps of the real teardown, on a stand-in for NCCL. The handle is a loom cell, so
+//! a use that races with the free, or two callers at once, fail the model. So does any deadlock.
 
 #[allow(dead_code, reason = "the model needs only the protocol")]
 #[path = "../src/comm/gate.rs"]
 mod gate;
+#[allow(dead_code, reason = "the model needs only the protocol")]
+#[path = "../src/comm/state.rs"]
+mod state;
 
 mod sync {
     pub use loom::sync::atomic::AtomicU32;
@@ -27,6 +30,7 @@ use gate::Gate;
 use loom::cell::{Cell, UnsafeCell};
 use loom::sync::atomic::AtomicBool;
 use loom::thread;
+use state::{State, Trigger};
 
 struct Comm {
     gate: Gate<&'static str>,
@@ -34,10 +38,10 @@ struct Comm {
     handle: UnsafeCell<bool>,
     /// State that callers change.
     calls: Cell<usize>,
-    /// State that reading the asynchronous error changes, and that a revoke changes too.
+    /// A non-blocking call's job, which reading the asynchronous error and an abort both change.
     job: Cell<usize>,
-    revoked: sync::Mutex<bool>,
-    woken: sync::Condvar,
+    abort_flag: sync::Mutex<bool>,
+    raised: sync::Condvar,
     /// What an event query sees once a stopped kernel has exited.
     kernel_ended: AtomicBool,
 }
@@ -52,12 +56,9 @@ impl Comm {
         assert!(live, "used after it was freed");
     }
 
-    fn call(&self) -> bool {
-        self.gate.enter().is_some_and(|pass| {
-            self.use_handle();
-            self.calls.set(self.calls.get() + 1);
-            pass.leave()
-        })
+    fn touch_calls(&self) {
+        self.use_handle();
+        self.calls.set(self.calls.get() + 1);
     }
 
     fn touch_job(&self) {
@@ -65,45 +66,122 @@ impl Comm {
         self.job.set(self.job.get() + 1);
     }
 
+    fn set_abort_flag(&self, up: bool) {
+        self.use_handle();
+        *sync::lock(&self.abort_flag) = up;
+        self.kernel_ended.store(true, Release);
+        self.raised.notify_all();
+    }
+
+    /// Stays in NCCL until it sees the flag, as a first connection does.
+    fn wait_for_peer(&self) {
+        let mut flag = sync::lock(&self.abort_flag);
+        while !*flag {
+            flag = sync::wait(&self.raised, flag);
+        }
+        drop(flag);
+        self.touch_calls();
+    }
+
+    fn call(&self) -> bool {
+        let pass = self.gate.try_enter_active();
+        pass.or_else(|| self.gate.enter(State::is_open))
+            .is_some_and(|pass| {
+                self.touch_calls();
+                pass.leave()
+            })
+    }
+
     fn fail(&self, cause: &'static str) {
-        if self.gate.fail(cause) {
-            self.gate.stop(|| {
-                self.touch_job();
-                self.kernel_ended.store(true, Release);
-                *sync::lock(&self.revoked) = true;
-                self.woken.notify_all();
-            });
+        self.work(self.gate.transition(Trigger::Fail, Some(cause)));
+    }
+
+    fn advance(&self, trigger: Trigger) -> bool {
+        self.work(self.gate.transition(trigger, None))
+    }
+
+    fn close(&self) {
+        self.advance(Trigger::Close);
+    }
+
+    /// The work of a state runs on the thread that entered it, where the real one starts a thread.
+    fn work(&self, entered: Option<State>) -> bool {
+        match entered {
+            Some(State::Stopping) => self.stop_kernels(),
+            Some(State::Closing) => self.destroy(Self::touch_calls),
+            Some(State::Aborting) => self.abort(),
+            _ => {}
+        }
+        entered.is_some()
+    }
+
+    fn stop_kernels(&self) {
+        let pass = self.gate.try_enter(|state| state == State::Stopping);
+        let stopped = pass.and_then(|_pass| {
+            let _held = self.gate.hold_off_abort()?;
+            self.set_abort_flag(true);
+            self.set_abort_flag(false);
+            Some(Trigger::KernelsEnded)
+        });
+        self.advance(stopped.unwrap_or(Trigger::Abort));
+    }
+
+    fn destroy(&self, deregister: fn(&Self)) {
+        if let Some(_pass) = self.gate.enter(|state| state == State::Closing) {
+            deregister(self);
+            if self.advance(Trigger::Destroy) {
+                self.gate.await_probes_and_holds();
+                self.free();
+            }
+        }
+    }
+
+    fn abort(&self) {
+        self.gate.await_probes_and_holds();
+        if self.gate.state() == State::Aborting {
+            self.touch_job();
+            self.set_abort_flag(true);
+            let _pass = self.gate.enter(|state| state == State::Aborting);
+            assert!(self.advance(Trigger::CallsEnded));
+            assert!(*sync::lock(&self.abort_flag), "the abort was undone");
+            self.free();
         }
     }
 
     fn free(&self) {
         // SAFETY: loom checks the access.
         let take = |live: *mut bool| unsafe { live.replace(false) };
-        self.gate
-            .free(|| assert!(self.handle.with_mut(take), "freed twice"));
-        assert!(self.gate.is_freed());
+        assert!(self.handle.with_mut(take), "freed twice");
+        assert!(self.advance(Trigger::Free));
     }
 
-    fn close(&self) {
-        self.gate.shut();
-        self.free();
+    fn assert_freed(&self) {
+        assert_eq!(self.gate.state(), State::Freed);
+        assert!(self.gate.is_deserted() && !self.call());
+        assert!(self.gate.probe(|| ()).is_none() && self.gate.hold_off_abort().is_none());
     }
 }
 
-/// Runs `roles` at once, and then `check`, in every order that has at most three preemptions.
+/// Runs `roles` at once, and then `check`, in every order that has at most three preemptions with two
+/// threads, or two with three. `LOOM_MAX_PREEMPTIONS` sets another bound.
 fn model(roles: &'static [fn(&Comm)], check: fn(&Comm)) {
+    model_from(|_| {}, roles, check);
+}
+
+fn model_from(setup: fn(&Comm), roles: &'static [fn(&Comm)], check: fn(&Comm)) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = Some(3);
+    builder.preemption_bound.get_or_insert(5 - roles.len());
     builder.check(move || {
         let comm = Arc::new(Comm {
             gate: Gate::new(),
             handle: UnsafeCell::new(true),
             calls: Cell::new(0),
             job: Cell::new(0),
-            revoked: sync::Mutex::new(false),
-            woken: sync::Condvar::new(),
+            abort_flag: sync::Mutex::new(false),
+            raised: sync::Condvar::new(),
             kernel_ended: AtomicBool::new(false),
         });
+        setup(&comm);
         let start = |role: &'static fn(&Comm)| {
             let comm = comm.clone();
             thread::spawn(move || role(&comm))
@@ -117,6 +195,38 @@ fn model(roles: &'static [fn(&Comm)], check: fn(&Comm)) {
     });
 }
 
+const FAIL: fn(&Comm) = |comm| comm.fail("timeout");
+
+#[test]
+fn a_communicator_only_moves_forwards_and_can_always_be_closed() {
+    use Trigger::*;
+    let triggers = [
+        Diagnose,
+        Fail,
+        KernelsEnded,
+        Shrink,
+        Close,
+        Abort,
+        Destroy,
+        CallsEnded,
+        Free,
+        Leak,
+    ];
+    for (number, state) in State::ALL.into_iter().enumerate() {
+        assert_eq!(state as usize, number);
+        let mut next = triggers.iter().filter_map(|&trigger| state.after(trigger));
+        assert!(
+            next.all(|next| next > state && !state.is_final()),
+            "{state:?}"
+        );
+        let take = |state: State, trigger| state.after(trigger).unwrap_or(state);
+        let closed = [Close, Destroy, CallsEnded, Free]
+            .into_iter()
+            .fold(state, take);
+        assert_eq!(closed, state.max(State::Freed));
+    }
+}
+
 #[test]
 fn callers_take_turns_and_none_is_left_asleep() {
     const CALL: fn(&Comm) = |comm| assert!(comm.call());
@@ -124,29 +234,40 @@ fn callers_take_turns_and_none_is_left_asleep() {
 }
 
 #[test]
-fn a_call_races_with_an_abort_and_a_close() {
+fn calls_go_on_during_a_diagnosis_and_only_one_begins() {
+    const DIAGNOSE: fn(&Comm) = |comm| {
+        if comm.advance(Trigger::Diagnose) {
+            comm.touch_job();
+        }
+        assert!(comm.call());
+    };
+    model(&[DIAGNOSE, DIAGNOSE], |comm| {
+        assert_eq!((comm.job.get(), comm.calls.get()), (1, 2));
+    });
+}
+
+#[test]
+fn a_call_races_with_a_failure_and_a_close() {
     model(
-        &[
-            |comm| _ = comm.call(),
-            |comm| comm.fail("abort"),
-            Comm::close,
-        ],
-        |comm| assert!(!comm.call()),
+        &[|comm| _ = comm.call(), FAIL, Comm::close],
+        Comm::assert_freed,
     );
 }
 
 #[test]
-fn a_probe_races_with_an_abort_and_a_close() {
-    model(
-        &[
-            |comm| _ = comm.gate.probe(|| comm.touch_job()),
-            |comm| comm.fail("abort"),
-            Comm::close,
-        ],
-        |comm| {
-            assert!(comm.gate.probe(|| ()).is_none());
-        },
-    );
+fn a_probe_races_with_a_failure_and_a_close() {
+    const PROBE: fn(&Comm) = |comm| _ = comm.gate.probe(|| comm.touch_job());
+    model(&[PROBE, FAIL, Comm::close], Comm::assert_freed);
+}
+
+#[test]
+fn no_job_starts_beside_an_abort() {
+    const START_JOB: fn(&Comm) = |comm| {
+        if let Some(_pass) = comm.gate.enter(State::is_open) {
+            let _ = comm.gate.hold_off_abort().map(|_held| comm.touch_job());
+        }
+    };
+    model(&[START_JOB, FAIL, Comm::close], Comm::assert_freed);
 }
 
 #[test]
@@ -154,43 +275,78 @@ fn the_first_cause_stays_and_the_handle_is_freed_once() {
     fn end(comm: &Comm, cause: &'static str) {
         comm.fail(cause);
         let seen = comm.gate.failure();
-        comm.free();
+        comm.close();
         assert!(seen.is_some() && comm.gate.failure() == seen);
     }
     model(
         &[|comm| end(comm, "abort"), |comm| end(comm, "timeout")],
-        |comm| assert!(comm.job.get() <= 1),
+        Comm::assert_freed,
     );
 }
 
-/// A caller that stays in NCCL until it is revoked.
-fn stuck(comm: &Comm) {
-    if let Some(pass) = comm.gate.enter() {
-        let mut revoked = sync::lock(&comm.revoked);
-        while !*revoked {
-            revoked = sync::wait(&comm.woken, revoked);
+#[test]
+fn a_failure_ends_a_stuck_call_before_the_handle_is_freed() {
+    const STUCK: fn(&Comm) = |comm| {
+        if let Some(pass) = comm.gate.enter(State::is_open) {
+            comm.wait_for_peer();
+            assert!(!pass.leave(), "the caller must learn of the failure");
         }
-        drop(revoked);
-        comm.use_handle();
-        assert!(!pass.leave(), "the caller must learn of the failure");
-    }
+    };
+    model(&[STUCK, Comm::close, FAIL], Comm::assert_freed);
 }
 
 #[test]
-fn a_close_that_waits_for_a_stuck_caller_lets_the_revoke_through() {
-    model(&[stuck, Comm::close, |comm| comm.fail("timeout")], |comm| {
-        assert!(comm.gate.is_deserted())
+fn a_failure_ends_a_close_that_is_stuck() {
+    const STUCK_CLOSE: fn(&Comm) = |comm| match comm.gate.transition(Trigger::Close, None) {
+        Some(State::Closing) => comm.destroy(Comm::wait_for_peer),
+        entered => _ = comm.work(entered),
+    };
+    model(&[STUCK_CLOSE, FAIL], Comm::assert_freed);
+}
+
+#[test]
+fn an_abort_ends_a_shrink_although_the_shrink_lowers_the_flag() {
+    const SHRINK: fn(&Comm) = |comm| {
+        if comm.advance(Trigger::Shrink)
+            && let Some(_pass) = comm.gate.enter(|state| state == State::Shrunk)
+            && let Some(held) = comm.gate.hold_off_abort()
+        {
+            comm.set_abort_flag(false);
+            drop(held);
+            comm.wait_for_peer();
+        }
+    };
+    let roles: &[fn(&Comm)] = &[SHRINK, SHRINK, |comm| _ = comm.advance(Trigger::Abort)];
+    model_from(FAIL, roles, |comm| {
+        assert!(comm.calls.get() <= 1, "it was shrunk twice");
+        comm.assert_freed();
+    });
+}
+
+#[test]
+fn a_leaked_handle_is_not_touched_again() {
+    const REFUSED_SPLIT: fn(&Comm) = |comm| {
+        if let Some(_pass) = comm.gate.enter(State::is_open)
+            && let Some(_held) = comm.gate.hold_off_abort()
+        {
+            // SAFETY: loom checks the access.
+            comm.handle.with_mut(|live| unsafe { *live = false });
+            assert!(comm.advance(Trigger::Leak));
+        }
+    };
+    model(&[REFUSED_SPLIT, FAIL, Comm::close], |comm| {
+        assert!(comm.gate.state().is_final());
     });
 }
 
 #[test]
 fn a_failure_wakes_those_behind_a_caller_that_never_returns() {
-    const NEVER_LEAVES: fn(&Comm) = |comm| std::mem::forget(comm.gate.try_enter());
+    const NEVER_LEAVES: fn(&Comm) = |comm| std::mem::forget(comm.gate.try_enter_active());
     model(
         &[
             NEVER_LEAVES,
             |comm| _ = comm.call(),
-            |comm| _ = comm.gate.fail("abort"),
+            |comm| _ = comm.gate.transition(Trigger::Fail, Some("abort")),
         ],
         |comm| assert!(!comm.call()),
     );
@@ -200,8 +356,7 @@ fn a_failure_wakes_those_behind_a_caller_that_never_returns() {
 fn whoever_sees_a_stopped_kernel_sees_the_mark() {
     const WAIT: fn(&Comm) =
         |comm| assert!(!comm.kernel_ended.load(Acquire) || comm.gate.failure().is_some());
-    model(
-        &[WAIT, |comm| comm.fail("abort"), |comm| comm.fail("timeout")],
-        |comm| assert_eq!(comm.job.get(), 1),
-    );
+    model(&[WAIT, |comm| comm.fail("abort"), FAIL], |comm| {
+        assert_eq!(comm.gate.state(), State::Stopped);
+    });
 }

@@ -59,11 +59,14 @@ impl<E: Clone> Gate<E> {
         let mut first_cause = lock(&self.cause);
         *first_cause = first_cause.take().or(cause);
         let failed = if first_cause.is_some() { FAILED } else { 0 };
-        let old = self.state();
-        let new = old.after(trigger);
-        let state = (new.unwrap_or(old) as u32) << STATE_SHIFT;
-        let change = |word| Some(word & (HELD | AWAITED) | failed | state);
-        let _ = self.word.fetch_update(AcqRel, Acquire, change);
+        // Other threads change only the bits of the lock meanwhile.
+        let word = self.word.load(Relaxed) & !(HELD | AWAITED);
+        let new = state_in(word).after(trigger);
+        let next = (new.unwrap_or(state_in(word)) as u32) << STATE_SHIFT | failed;
+        if next == word {
+            return None;
+        }
+        self.word.fetch_xor(word ^ next, AcqRel);
         self.changed.notify_all();
         new
     }
