@@ -11,8 +11,8 @@ use crate::sync::{Bell, lock};
 ///
 /// `nth` counts from 0, from the injection on, on that device. An op is one collective, send,
 /// receive or one-sided call, as in [`Stats::nccl_ops`](crate::Stats::nccl_ops). A captured op
-/// counts at each launch of its graph instead. Every fault but `SlowLink` and `HangTeardown`
-/// strikes once.
+/// counts at each launch of its graph instead. Every fault but `SlowLink`, `HangTeardown` and
+/// `BlockCudaCalls` strikes once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fault {
@@ -57,6 +57,13 @@ pub enum Fault {
     FailInit(InitFailure),
     /// `ncclCommDestroy` and `ncclCommAbort` don't return until the faults are cleared.
     HangTeardown,
+    /// Every call of the CUDA runtime on the device blocks, as CUDA may behind a stuck kernel. This
+    /// lasts until a communicator of the machine raises its abort flag (in an abort, a revoke or a
+    /// shrink that aborts), or the faults are cleared.
+    ///
+    /// A call is on the device of its stream, event or `device` argument. A call that has none of
+    /// these is on the thread's current device. The functions that only read errors never block.
+    BlockCudaCalls,
 }
 
 /// A common reason for NCCL's init to fail.
@@ -83,6 +90,14 @@ pub(crate) enum OpFault {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Generation(u64);
 
+/// How many devices of the process block their calls. While none does, a call looks no further.
+static BLOCKING_DEVICES: AtomicU64 = AtomicU64::new(0);
+
+#[inline]
+pub(crate) fn any_device_blocks() -> bool {
+    BLOCKING_DEVICES.load(SeqCst) != 0
+}
+
 #[derive(Default)]
 pub(crate) struct Faults {
     /// Keeps the lock off the path of a device that never had a fault.
@@ -91,16 +106,33 @@ pub(crate) struct Faults {
     /// Ids whose other ranks wait for a rank that a fault kept away.
     stranded: Mutex<Vec<Id>>,
     generation: AtomicU64,
+    calls_block: AtomicBool,
     pub bell: Bell,
 }
 
 impl Faults {
     pub fn inject(&self, fault: Fault) {
-        lock(&self.pending).push(fault);
-        self.armed.store(true, SeqCst);
+        if fault != Fault::BlockCudaCalls {
+            lock(&self.pending).push(fault);
+            self.armed.store(true, SeqCst);
+        } else if !self.calls_block.swap(true, SeqCst) {
+            BLOCKING_DEVICES.fetch_add(1, SeqCst);
+        }
+    }
+
+    pub fn wait_while_calls_block(&self) {
+        self.bell.wait(|| !self.calls_block.load(SeqCst));
+    }
+
+    pub fn unblock_calls(&self) {
+        if self.calls_block.swap(false, SeqCst) {
+            BLOCKING_DEVICES.fetch_sub(1, SeqCst);
+            self.bell.ring();
+        }
     }
 
     pub fn clear(&self) {
+        self.unblock_calls();
         let mut pending = lock(&self.pending);
         pending.clear();
         self.generation.fetch_add(1, SeqCst);

@@ -14,6 +14,7 @@ use std::ffi::CStr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use self::types::*;
+use crate::cuda::blocking::Argument;
 use crate::{Machine, Pose, cuda, nccl};
 
 /// The types in the signatures.
@@ -44,8 +45,14 @@ fn nccl_call(call: impl FnOnce() -> nccl::Result) -> ncclResult_t {
     )
 }
 
-fn cuda_call(call: impl FnOnce() -> cuda::Result) -> cudaError_t {
+fn cuda_call(arguments: &[Argument<'_>], call: impl FnOnce() -> cuda::Result) -> cudaError_t {
+    guard(|| cuda::blocking::wait_if_blocked(arguments), || ());
     cuda::status::report(guard(call, || Err(cuda_sys::cudaErrorUnknown)))
+}
+
+macro_rules! wrap {
+    (nccl_call($($arg:ident),*), $call:expr) => { nccl_call($call) };
+    (cuda_call($($arg:ident),*), $call:expr) => { cuda_call(&[$((stringify!($arg), &$arg)),*], $call) };
 }
 
 macro_rules! define_one {
@@ -53,7 +60,7 @@ macro_rules! define_one {
         #[allow(unused_unsafe, clippy::too_many_arguments)]
         pub unsafe extern "C" fn $name($($arg: $ty),*) -> $ret {
             // SAFETY: the implementation has the contract of the C function.
-            $wrap(|| unsafe { $($path)::+($($arg),*) })
+            wrap!($wrap($($arg),*), || unsafe { $($path)::+($($arg),*) })
         }
     };
 }

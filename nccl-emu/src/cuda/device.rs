@@ -64,8 +64,12 @@ impl Device {
         if ordinal < MAX_DEVICES as i32 {
             standard_count()?;
         }
-        let device = read(&DEVICES).get(&ordinal).and_then(Weak::upgrade);
-        device.ok_or(cudaErrorInvalidDevice)
+        Device::find(ordinal).ok_or(cudaErrorInvalidDevice)
+    }
+
+    /// As `get`, but it does not build the machine of C programs.
+    pub(super) fn find(ordinal: i32) -> Option<Arc<Device>> {
+        read(&DEVICES).get(&ordinal).and_then(Weak::upgrade)
     }
 
     pub fn current() -> Result<Arc<Device>> {

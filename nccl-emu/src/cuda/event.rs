@@ -39,6 +39,10 @@ fn get(event: cudaEvent_t) -> Result<Arc<Event>> {
     EVENTS.get(event).ok_or(cudaErrorInvalidResourceHandle)
 }
 
+pub(super) fn device_of(event: cudaEvent_t) -> Option<Arc<Device>> {
+    EVENTS.get(event).map(|event| event.device.clone())
+}
+
 /// The record that the host may wait for, or ask about.
 fn latest(event: cudaEvent_t) -> Result<Option<Record>> {
     let event = get(event)?;

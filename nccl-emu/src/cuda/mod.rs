@@ -2,6 +2,7 @@
 //!
 //! An `unsafe fn` that `abi` lists has the contract of the C function that it stands for.
 
+pub(crate) mod blocking;
 pub(crate) mod capture;
 pub(crate) mod copy;
 pub(crate) mod device;

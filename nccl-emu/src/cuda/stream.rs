@@ -97,6 +97,11 @@ impl Stream {
         Stream::get_on(handle, Device::current)
     }
 
+    /// `None` for a default stream, and for a handle that is not valid.
+    pub(super) fn device_of(handle: cudaStream_t) -> Option<Arc<Device>> {
+        STREAMS.get(handle).map(|stream| stream.device.clone())
+    }
+
     /// `device` is asked only for the handle of a default stream.
     pub fn get_on(
         handle: cudaStream_t,

@@ -154,3 +154,25 @@ fn a_failed_init_ends_the_others_of_its_group() {
     );
     assert_eq!((comms, machine.stats().communicators), ([null_mut(); 3], 0));
 }
+
+#[test]
+fn cuda_calls_on_one_device_block_until_the_faults_are_cleared() {
+    let machine = checking(2);
+    let ranks = ranks(&machine);
+    let blocked = &ranks[1];
+    select(&machine, 1);
+    let event = new_event() as usize;
+    machine.inject(1, Fault::BlockCudaCalls).unwrap();
+    select(&machine, 0);
+    assert!(!ranks[0].is_busy());
+    ok!(blocked.state());
+    thread::scope(|scope| {
+        let calls = [
+            scope.spawn(|| select(&machine, 1)),
+            scope.spawn(|| ok!(cuda!(cudaEventQuery(event as cudaEvent_t)))),
+            scope.spawn(|| assert!(!blocked.is_busy())),
+        ];
+        stays(|| calls.iter().all(|call| !call.is_finished()));
+        machine.clear_faults();
+    });
+}
