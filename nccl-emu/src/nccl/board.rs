@@ -61,8 +61,8 @@ pub(super) struct Slot {
     /// 1 when it has taken the slot, 2 when `member` is filled in.
     pub claim: AtomicU32,
     pub connected: AtomicU32,
-    /// In the slot of the first rank of a machine: how many of that machine's have closed.
-    pub closed_siblings: AtomicU32,
+    /// Whether it has closed its sockets to the peers' proxy threads.
+    pub finalized: AtomicU32,
     pub member: Words<5>,
     /// The number of its latest splits, with their colours and keys. A rank can be one ahead.
     pub splits: [[AtomicU64; 2]; 2],
@@ -98,6 +98,8 @@ pub(super) struct Channel {
     pub offset: AtomicU64,
     pub bytes: AtomicU64,
     pub ty: AtomicU32,
+    /// Whether the sender has shown a buffer or a window to the receiver's proxy thread.
+    pub proxy_socket: AtomicU32,
     /// In silent mode: the ops of the kernels that each side has begun.
     pub sends_begun: AtomicU64,
     pub receives_begun: AtomicU64,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use nccl_sys::*;
@@ -10,12 +10,16 @@ use nccl_sys::*;
 use super::algorithm::Ban;
 use super::config::Config;
 use super::connect::Connections;
+use super::graphs::Graphs;
 use super::ledger::Ledger;
-use super::link::{DRAINED, Link, Stop};
-use super::memory::Registrations;
+use super::lifetime::{self, InUse};
+use super::link::{Link, Stop};
+use super::proxy::Proxy;
 use super::redop::RedOps;
+use super::registration::Registrations;
 use super::watch::{AbortFlag, Watch};
 use super::window::Windows;
+use super::work_queue::WorkQueue;
 use super::{Failure, Id, Result, put};
 use crate::cuda::{Device, Mark};
 use crate::handles::Handles;
@@ -28,11 +32,22 @@ pub(super) struct Comm {
     /// Unset until init has succeeded.
     pub link: OnceLock<Link>,
     pub flag: Arc<AbortFlag>,
+    /// That of a child whose split or shrink has not succeeded yet.
+    pub child_flag: Mutex<Option<Arc<AbortFlag>>>,
+    pub proxy: Arc<Proxy>,
     /// Why this rank itself last raised its flag.
     pub own_stop: Mutex<Option<Stop>>,
     pub revoked: AtomicBool,
     pub finalized: AtomicBool,
+    /// Destroy or abort has been called.
+    pub destroying: AtomicBool,
+    /// That call's work has begun. Inside a group, it does so at the group's end.
     pub closing: AtomicBool,
+    /// How many [`InUse`] there are.
+    pub calls: AtomicUsize,
+    pub group_job: AtomicU8,
+    pub graphs: Graphs,
+    pub work_queue: WorkQueue,
     pub connections: Mutex<Connections>,
     pub red_ops: Mutex<RedOps>,
     /// The end of the latest kernel. Each waits for the one before, whatever their streams.
@@ -64,16 +79,24 @@ pub(super) struct Comm {
 pub(super) static COMMS: Handles<Comm> = Handles::new();
 
 impl Comm {
-    pub fn new(device: Arc<Device>, config: Config, flag: Arc<AbortFlag>) -> Arc<Comm> {
+    /// `sharer` is the parent whose resources it shares, if any.
+    pub fn new(device: Arc<Device>, config: Config, sharer: Option<&Comm>) -> Arc<Comm> {
         Arc::new(Comm {
             device,
             config,
             link: OnceLock::new(),
-            flag,
+            flag: sharer.map_or_else(Arc::default, |parent| parent.flag.clone()),
+            child_flag: Mutex::default(),
+            proxy: sharer.map_or_else(Arc::default, |parent| parent.proxy.clone()),
             own_stop: Mutex::default(),
             revoked: false.into(),
             finalized: false.into(),
+            destroying: false.into(),
             closing: false.into(),
+            calls: 0.into(),
+            group_job: 0.into(),
+            graphs: Graphs::default(),
+            work_queue: WorkQueue::default(),
             connections: Mutex::default(),
             red_ops: Mutex::default(),
             last_kernel: Mutex::default(),
@@ -102,6 +125,7 @@ impl Comm {
     }
 
     pub fn withdraw(&self, handle: ncclComm_t) {
+        lifetime::remember_freed(self, handle);
         COMMS.remove(handle);
         self.device.counters.communicators.sub(1);
     }
@@ -109,6 +133,7 @@ impl Comm {
     pub fn get(handle: ncclComm_t) -> Result<Arc<Comm>> {
         super::not_null(handle, "comm")?;
         let unknown = || {
+            lifetime::check_not_freed(handle);
             Failure::argument(format!(
                 "comm {handle:p} has already been destroyed, or never existed"
             ))
@@ -118,8 +143,8 @@ impl Comm {
 
     /// Runs a call, and keeps the message of its failure for `ncclGetLastError`.
     pub fn with<T>(handle: ncclComm_t, call: impl FnOnce(&Arc<Comm>) -> Result<T>) -> Result<T> {
-        let comm = Comm::get(handle)?;
-        call(&comm).inspect_err(|failure| comm.note(failure))
+        let InUse(comm) = &InUse::new(Comm::get(handle)?);
+        call(comm).inspect_err(|failure| comm.note(failure))
     }
 
     pub fn note(&self, failure: &Failure) {
@@ -191,29 +216,18 @@ impl Comm {
         }
     }
 
-    /// NCCL's `ncclCommEnsureReady`.
     pub fn ready(&self) -> Result<&Link> {
-        let state = self.state();
-        if state == ncclInProgress {
-            return Err(Failure::argument(
-                "Attempt to use communicator before the previous operation returned ncclSuccess",
-            ));
-        }
-        if state != ncclSuccess {
-            return Err(Failure::new(state, self.message().unwrap_or_default()));
-        }
+        self.ensure_ready()?;
         self.link
             .get()
             .ok_or_else(|| Failure::argument("the communicator's init has not succeeded"))
     }
 
-    /// Ends the calls and kernels that have begun; for an abort, all later ones too.
-    pub fn interrupt(&self, why: Stop) {
+    /// Ends the calls and kernels that have begun, and those that begin while the flag is up.
+    pub fn raise_flag(&self, why: Stop) {
         *lock(&self.own_stop) = Some(why);
-        if why == Stop::Aborted {
-            self.flag.raise()
-        } else {
-            self.flag.pulse()
+        for flag in lock(&self.child_flag).iter().chain([&self.flag]) {
+            flag.raise(why != Stop::Aborted);
         }
         if let Some(link) = self.link.get() {
             if why != Stop::Interrupted {
@@ -223,6 +237,13 @@ impl Comm {
             link.board.header().bell.ring();
         }
         self.device.faults.bell.ring();
+        self.device.note_abort_flag();
+    }
+
+    pub fn lower_flag(&self) {
+        for flag in lock(&self.child_flag).iter().chain([&self.flag]) {
+            flag.lower();
+        }
     }
 
     pub fn job_started(&self) {
@@ -256,7 +277,6 @@ impl Comm {
         {
             link.stop(Stop::Destroyed);
             super::window::release_all(self);
-            link.mark_life(DRAINED);
         }
     }
 
@@ -267,8 +287,9 @@ impl Comm {
 }
 
 pub(crate) unsafe fn async_error(comm: ncclComm_t, out: *mut ncclResult_t) -> Result {
+    let state = Comm::with(comm, |comm| Ok(comm.poll()))?;
     // SAFETY: the C caller's out-pointer.
-    unsafe { put(out, "asyncError", Comm::get(comm)?.state()) }
+    unsafe { put(out, "asyncError", state) }
 }
 
 pub(crate) unsafe fn count(comm: ncclComm_t, out: *mut c_int) -> Result {

@@ -110,6 +110,18 @@ pub(super) fn complete(kernel: &Kernel) -> Result {
     })
 }
 
+/// NCCL tries again and again to reach a peer that is gone, and sleeps for longer each time.
+fn retry_if_gone(
+    kernel: &Kernel,
+    awaited: impl IntoIterator<Item = usize>,
+) -> std::result::Result<(), Halt> {
+    let (link, watch) = (kernel.link(), &kernel.watch);
+    if !watch.checking && awaited.into_iter().any(|rank| link.is_gone(rank)) {
+        return Err(watch.hang_asleep(&link.slot().bell));
+    }
+    Ok(())
+}
+
 fn wait(kernel: &Kernel) -> std::result::Result<(), Halt> {
     let Kernel { comm, watch, .. } = kernel;
     let (link, lazy) = (kernel.link(), comm.device.settings.runtime_connect);
@@ -117,6 +129,9 @@ fn wait(kernel: &Kernel) -> std::result::Result<(), Halt> {
     if has_collectives(kernel) && !lock(&comm.connections).collectives {
         let header = link.board.header();
         let all = || !lazy || header.connected.load(SeqCst) as usize == link.size();
+        if !all() {
+            retry_if_gone(kernel, (0..link.size()).filter(|&rank| !connected(rank)))?;
+        }
         watch.wait(&header.bell, all, |look| {
             if look == Look::Thorough {
                 link.probe(|rank| !connected(rank));
@@ -130,6 +145,7 @@ fn wait(kernel: &Kernel) -> std::result::Result<(), Halt> {
             continue;
         }
         let (peer, theirs) = (op.root, flags(link, op).1);
+        retry_if_gone(kernel, (theirs.load(SeqCst) == 0).then_some(peer))?;
         watch.wait(
             &link.slot().bell,
             || theirs.load(SeqCst) != 0,

@@ -10,7 +10,7 @@ use nccl_sys::*;
 
 use super::comm::Comm;
 use super::kernel::Kernel;
-use super::op::{AFTER_EMPTY, Buffer, CAPTURED, Kind, Op, REGISTERED};
+use super::op::{AFTER_EMPTY, Buffer, Kind, Op, REGISTERED};
 use super::{Failure, Result, collective, config, group, replay};
 use crate::cuda::{self, Device, Stream, capture};
 use crate::reduce::Type;
@@ -151,7 +151,7 @@ impl Call {
         let build = || {
             let mut op = self.to_op(comm)?;
             op.fault = fault;
-            op.manner |= if captured { CAPTURED } else { 0 };
+            op.manner |= if captured { op.captured_manner() } else { 0 };
             if !op.kind.is_transfer() {
                 op.manner |= AFTER_EMPTY * u8::from(comm.after_empty.load(Relaxed));
                 comm.after_empty.store(op.count == 0, Relaxed);

@@ -29,6 +29,7 @@ pub(super) fn all_gather<const N: usize>(
     purpose: Purpose,
     words: [u64; N],
 ) -> Result<Vec<[u64; N]>> {
+    watch.go_on()?;
     let (slot, bell) = (|rank| link.board.slot(rank), &link.board.header().bell);
     let number = link.slot().exchanges.load(SeqCst) + 1;
     let record = |rank| &slot(rank).exchanged[number as usize % 2];

@@ -9,9 +9,10 @@ use nccl_sys::{ncclInProgress, ncclInternalError, ncclRemoteError};
 
 use super::comm::Comm;
 use super::kernel::Kernel;
+use super::lifetime::InUse;
 use super::link::Link;
 use super::one_sided::Batch;
-use super::{Failure, Result, connect, replay};
+use super::{Failure, Result, connect, graphs, replay};
 use crate::cuda::{Device, device::current_ordinal};
 use crate::settings::MAX_DEVICES;
 use crate::threads::in_background;
@@ -69,6 +70,8 @@ struct Group {
     jobs: Vec<Job>,
     kernels: Vec<Kernel>,
     batches: Vec<Batch>,
+    /// The communicators of all that work, but for those that it frees.
+    in_use: Vec<InUse>,
     /// The device whose counters get the caller's starts and ends, once that is known.
     owner: Option<Arc<Device>>,
     uncounted: (u64, u64),
@@ -82,9 +85,14 @@ impl Group {
         jobs: Vec::new(),
         kernels: Vec::new(),
         batches: Vec::new(),
+        in_use: Vec::new(),
         owner: None,
         uncounted: (0, 0),
     };
+
+    fn keep_in_use(&mut self, comm: &Arc<Comm>) {
+        self.in_use.push(InUse::new(comm.clone()));
+    }
 
     fn count(&mut self, starts: u64, ends: u64, device: impl FnOnce() -> Option<Arc<Device>>) {
         self.uncounted = (self.uncounted.0 + starts, self.uncounted.1 + ends);
@@ -151,6 +159,15 @@ pub(super) fn pending_is_success(result: Result) -> Result {
     }
 }
 
+pub(super) fn is_open() -> bool {
+    with(|group| group.depth > 0)
+}
+
+/// For a communicator that the open group's work needs besides its own.
+pub(super) fn keep_in_use(comm: &Arc<Comm>) {
+    with(|group| group.keep_in_use(comm));
+}
+
 pub(super) fn enter() {
     with(|group| group.depth += 1);
 }
@@ -195,6 +212,9 @@ pub(super) fn add_job(mut job: Job) -> Result {
             ));
         }
         group.blocking = Some(blocking);
+        if !job.teardown {
+            group.keep_in_use(&job.comm);
+        }
         let before =
             |other: &Job| job.in_turn && other.in_turn && Arc::ptr_eq(&other.comm, &job.comm);
         if let Some(index) = group.jobs.iter().position(before) {
@@ -224,7 +244,10 @@ pub(super) fn add_kernel(kernel: Kernel) -> Result {
                 }
                 other.merge(kernel);
             }
-            None => group.kernels.push(kernel),
+            None => {
+                group.keep_in_use(&kernel.comm);
+                group.kernels.push(kernel);
+            }
         }
         Ok(())
     })
@@ -235,7 +258,10 @@ pub(super) fn add_batch(batch: Batch) -> Result {
         group.blocking = Some(batch.comm.config.blocking);
         match (group.batches.iter_mut()).find(|other| Arc::ptr_eq(&other.comm, &batch.comm)) {
             Some(other) => other.merge(batch)?,
-            None => group.batches.push(batch),
+            None => {
+                group.keep_in_use(&batch.comm);
+                group.batches.push(batch);
+            }
         }
         Ok(())
     })
@@ -253,6 +279,7 @@ fn finish(
         jobs,
         kernels,
         batches,
+        in_use,
         ..
     }: Group,
 ) -> Result {
@@ -272,10 +299,9 @@ fn finish(
         .filter(|job| !job.teardown)
         .for_each(|job| job.comm.job_started());
     if blocking != Some(false) {
-        let comms: Vec<_> = kernels.iter().map(|kernel| kernel.comm.clone()).collect();
         return run_jobs(jobs).and_then(|()| {
             launch(kernels, batches)
-                .inspect_err(|failure| comms.iter().for_each(|comm| comm.note(failure)))
+                .inspect_err(|failure| in_use.iter().for_each(|comm| comm.0.note(failure)))
         });
     }
 
@@ -285,7 +311,10 @@ fn finish(
     launching
         .iter()
         .chain(jobs.iter().map(|job| &job.comm))
-        .for_each(|comm| comm.set_in_progress());
+        .for_each(|comm| {
+            comm.set_in_progress();
+            comm.set_group_job();
+        });
     let work = move || {
         let result = run_jobs(jobs).and_then(|()| {
             if let Some(kernel) = kernels.last() {
@@ -330,5 +359,8 @@ fn launch(mut kernels: Vec<Kernel>, batches: Vec<Batch>) -> Result {
     kernels.iter().try_for_each(connect::complete)?;
     replay::check_siblings(&kernels)?;
     batches.into_iter().try_for_each(Batch::launch)?;
-    kernels.into_iter().try_for_each(replay::launch)
+    kernels.into_iter().try_for_each(|kernel| {
+        let comm = kernel.comm.clone();
+        replay::launch(kernel).map(|()| graphs::count_launch(&comm))
+    })
 }

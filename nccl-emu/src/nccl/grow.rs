@@ -9,6 +9,7 @@ use super::comm::Comm;
 use super::config::Config;
 use super::exchange::{Purpose, all_gather};
 use super::group::{self, Job};
+use super::link::Link;
 use super::watch::Watch;
 use super::{Failure, Id, Result, init, not_null, put};
 use crate::cuda::{Device, SendPtr};
@@ -81,12 +82,16 @@ unsafe fn extend(
     let (rank, size) = init::place(link.rank as c_int, size)?;
     // SAFETY: the caller's promise.
     let config = unsafe { Config::of_child(parent, config) }?;
-    let comm = Comm::new(parent.device.clone(), config, Arc::default());
+    let comm = Comm::new(parent.device.clone(), config, None);
+    group::keep_in_use(parent);
     let handle = comm.publish();
     let (watch, parent, joining) = (comm.watch(), parent.clone(), comm.clone());
     let (later, again) = (SendPtr(out), SendPtr(handle));
     let job = Job::new(&comm, move || {
-        let id = agree_on_id(&parent, &watch, id)?;
+        let Some(link) = parent.link.get() else {
+            return Ok(());
+        };
+        let id = agree_on_id(&parent, link, &watch, id)?;
         init::join(&joining, &watch, &id, rank, size)?;
         // SAFETY: the caller's promise. NCCL too writes the handle a second time.
         unsafe { put(later.get(), "newcomm", again.get()) }
@@ -96,11 +101,11 @@ unsafe fn extend(
     unsafe { put(out, "newcomm", handle) }
 }
 
-fn agree_on_id(parent: &Comm, watch: &Watch, given: Option<Id>) -> Result<Id> {
+fn agree_on_id(parent: &Comm, link: &Link, watch: &Watch, given: Option<Id>) -> Result<Id> {
     let made = lock(&parent.grow_id).take();
     let words = made.map_or([0; 3], Id::to_words);
     let agree = || {
-        let all = all_gather(parent.ready()?, watch, Purpose::Grow, words)?;
+        let all = all_gather(link, watch, Purpose::Grow, words)?;
         let offers: Vec<_> = all.into_iter().filter(|words| *words != [0; 3]).collect();
         match offers[..] {
             [offer] if given.is_none_or(|given| given.to_words() == offer) => {

@@ -15,7 +15,7 @@ use crate::sync::lock;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"nccl-emu");
 /// Covers the id, the directory, the board and all that ranks do on it.
-const PROTOCOL: u64 = 3;
+const PROTOCOL: u64 = 4;
 /// A process with more unused ids than this loses older ones.
 const ENTRIES: usize = 1 << 14;
 /// Set in every nonce, and in no packed pid and descriptor.

@@ -12,7 +12,7 @@ use super::config::Config;
 use super::group::{self, Job};
 use super::join::Join;
 use super::ledger::Ledger;
-use super::link::{CLOSED, DRAINED, Link, Stop};
+use super::link::{CLOSED, FREED, Link, Stop};
 use super::watch::Watch;
 use super::{Failure, Id, Result, not_null, put};
 use crate::InitFailure;
@@ -146,7 +146,7 @@ pub(super) unsafe fn start(
     let (rank, size) = place(rank, size)?;
     // SAFETY: the caller's promise.
     let config = unsafe { Config::parse(config, &device.settings) }?;
-    let comm = Comm::new(device, config, Arc::default());
+    let comm = Comm::new(device, config, None);
     let (id, watch, joining) = (*id, comm.watch(), comm.clone());
     group::add_job(Job::new(&comm, move || {
         join(&joining, &watch, &id, rank, size)
@@ -214,8 +214,9 @@ pub(super) fn complete(comm: &Comm, watch: &Watch, link: Link) -> Result {
     };
     prepare().inspect_err(|_| {
         link.stop(Stop::Aborted);
-        link.mark_life(CLOSED | DRAINED);
+        link.mark_life(CLOSED | FREED);
     })?;
+    comm.proxy.add_user();
     comm.link.get_or_init(|| link);
     Ok(())
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use super::board::Board;
 use super::id::Meeting;
 use super::link::{CLOSED, Link, Peer, Prober, Stop, death_of};
+use super::siblings::Siblings;
 use super::watch::{Halt, Look, Watch};
 use super::{Failure, Id, Result};
 use crate::cuda::Device;
@@ -62,6 +63,11 @@ impl Member {
     }
 }
 
+/// For a switch of NCCL's that is on unless its variable is 0.
+fn is_on(variable: &str) -> bool {
+    !std::env::var(variable).is_ok_and(|value| value.trim() == "0")
+}
+
 pub(super) struct Join<'a> {
     pub device: &'a Device,
     pub rank: usize,
@@ -87,8 +93,14 @@ impl Join<'_> {
         });
         meeting.retire();
         board.header().bell.ring();
+        let peers = peers?;
+        let is_sibling = |&rank: &usize| peers[rank].sibling.is_some();
+        let siblings: Vec<usize> = (0..self.size).filter(is_sibling).collect();
         Ok(Link {
-            peers: peers?,
+            siblings: Siblings::of(board.hash(), &siblings),
+            cumem_host: is_on("NCCL_CUMEM_HOST_ENABLE"),
+            graph_register: is_on("NCCL_GRAPH_REGISTER"),
+            peers,
             board,
             rank: self.rank,
             prober: Prober::starting_at(self.rank),
@@ -102,6 +114,7 @@ impl Join<'_> {
         me: Member,
     ) -> std::result::Result<Vec<Peer>, Halt> {
         let header = board.header();
+        self.watch.go_on()?;
         if let Err(failure) = self.claim(board) {
             return Err(if self.watch.checking {
                 failure.into()

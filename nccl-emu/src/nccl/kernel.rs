@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use cuda_sys::cudaEvent_t;
 use nccl_sys::ncclInternalError;
@@ -10,8 +11,9 @@ use nccl_sys::ncclInternalError;
 use super::comm::Comm;
 use super::link::Link;
 use super::op::{Kind, Op};
+use super::registration::Registration;
 use super::watch::{Halt, Watch};
-use super::{Failure, Result, collective, p2p, skip};
+use super::{Failure, Result, collective, p2p, siblings, skip};
 use crate::cuda::{Stream, event};
 use crate::sync::{caught, leave_unless, lock};
 
@@ -23,6 +25,8 @@ pub(super) struct Kernel {
     /// The handles of events to record at the launch.
     pub events: Vec<usize>,
     pub misuse: Option<Failure>,
+    /// Its share of the communicator's work queue.
+    pub queued_bytes: usize,
 }
 
 impl Kernel {
@@ -43,6 +47,7 @@ impl Kernel {
             streams: vec![stream],
             events,
             misuse: None,
+            queued_bytes: 0,
         };
         if on.ordinal != own.ordinal {
             let machine = if on.machine == own.machine {
@@ -125,6 +130,9 @@ impl Kernel {
             event::record_on(std::ptr::without_provenance_mut(handle), &streams[0])?;
         }
         comm.kernel_launched();
+        for registration in self.shown_registrations() {
+            registration.kernels.fetch_add(1, SeqCst);
+        }
         let end = last.insert(queue.push_resumable(self.cost(), async move {
             self.run().await;
             Ok(())
@@ -133,6 +141,13 @@ impl Kernel {
             .iter()
             .for_each(|other| other.ordered().wait_for(end.clone()));
         Ok(())
+    }
+
+    fn shown_registrations(&self) -> impl Iterator<Item = &Arc<Registration>> {
+        let with_peers = |op: &&Op| {
+            op.registrations().next().is_some() && op.neighbours(self.link()).next().is_some()
+        };
+        (self.ops.iter().filter(with_peers)).flat_map(Op::registrations)
     }
 
     /// The bytes that it moves, roughly. One that a fault may hold up has no bound.
@@ -169,7 +184,18 @@ impl Kernel {
             for op in self.ops.iter().filter(|_| started) {
                 op.leave_buffers_to_peers(self.link());
             }
+            // On a GPU, even a kernel that is aborted before it starts gives out its addresses.
+            for op in &self.ops {
+                siblings::expose(&self.comm, self.link(), op);
+            }
         }
+        if started {
+            siblings::check_direct_writes(&self.comm, self.link());
+        }
+        for registration in self.shown_registrations() {
+            registration.kernels.fetch_sub(1, SeqCst);
+        }
+        self.comm.work_queue.release(self.queued_bytes);
         drop(self.ops);
         self.comm.kernel_ended();
     }

@@ -1,21 +1,22 @@
 //! One rank's place among its peers, and how ranks learn that another has stopped.
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 
 use nccl_sys::{ncclInternalError, ncclInvalidArgument, ncclInvalidUsage};
 
 use super::board::{Board, Slot};
+use super::siblings::Siblings;
 use super::{Failure, Result};
 use crate::os::{self, Address, View};
 
 /// A look at whether a process lives is a system call, and there may be hundreds of waiters.
 const PROBES_PER_TICK: usize = 8;
 
-/// Bits of [`Slot::life`]: destroy or abort has been called, the last kernel has ended after
-/// that, the process is gone.
+/// Bits of [`Slot::life`]: destroy or abort has been called, it has been called on all the
+/// siblings and has freed them, the process is gone.
 pub(super) const CLOSED: u32 = 1;
-pub(super) const DRAINED: u32 = 2;
+pub(super) const FREED: u32 = 2;
 pub(super) const DEAD: u32 = 4;
 
 /// Why a rank takes no further part in collectives, sends and receives.
@@ -73,6 +74,11 @@ pub(super) struct Link {
     /// One per rank, this one included.
     pub peers: Vec<Peer>,
     pub prober: Prober,
+    pub siblings: Arc<Siblings>,
+    /// Whether `NCCL_CUMEM_HOST_ENABLE` was on at init.
+    pub cumem_host: bool,
+    /// The same for `NCCL_GRAPH_REGISTER`.
+    pub graph_register: bool,
 }
 
 impl Link {
@@ -154,6 +160,13 @@ impl Link {
 
     pub fn death_of(&self, rank: usize) -> Failure {
         death_of(rank, self.peers[rank].address)
+    }
+
+    /// Whether `rank` has closed the socket on which NCCL's bootstrap listens.
+    pub fn is_gone(&self, rank: usize) -> bool {
+        let address = self.peers[rank].address;
+        self.board.slot(rank).life.load(SeqCst) & (FREED | DEAD) != 0
+            || address.pid != std::process::id() && !os::is_open(address)
     }
 
     /// Looks whether some of the `awaited` ranks have died, and if so tells everyone.

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use super::comm::Comm;
 use super::link::Link;
-use super::memory::Registration;
-use super::{Failure, Result};
+use super::registration::Registration;
+use super::{Failure, Result, proxy};
 use crate::cuda::{Allocation, Device, Origin, SendPtr};
 use crate::fault::OpFault;
 use crate::reduce::{Operator, Type};
+use crate::sync::lock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -105,6 +106,16 @@ impl Buffer {
         self
     }
 
+    /// Its registration, if an op has shown that to a peer.
+    pub fn shown(&self) -> Option<&Arc<Registration>> {
+        let registration = self.registration.as_ref();
+        registration.filter(|registration| !lock(&registration.peers).is_empty())
+    }
+
+    pub fn is_from_mem_alloc(&self) -> bool {
+        (self.allocation.as_ref()).is_some_and(|it| matches!(it.origin, Origin::Mapped))
+    }
+
     /// Valid for `len` bytes once the op has passed its check.
     pub fn ptr(&self) -> *mut u8 {
         self.ptr.get()
@@ -195,17 +206,27 @@ pub(super) const REGISTERED: u8 = 2;
 /// A collective of count 0 launches nothing, so the next one speaks for it.
 pub(super) const AFTER_EMPTY: u8 = 4;
 
-pub(super) fn manner_name(manner: u8) -> &'static str {
-    [
-        "a plain call",
-        "a captured call",
-        "registered buffers",
-        "a captured call on registered buffers",
-        "a plain call after a collective of count 0",
-        "a captured call after a collective of count 0",
-        "registered buffers after a collective of count 0",
-        "a captured call on registered buffers after a collective of count 0",
-    ][usize::from(manner % 8)]
+/// A capture registers memory from `ncclMemAlloc`, and no other.
+pub(super) const CAPTURED_MEM_ALLOC_INPUT: u8 = 8;
+pub(super) const CAPTURED_MEM_ALLOC_OUTPUT: u8 = 16;
+
+pub(super) fn manner_name(manner: u8) -> String {
+    let call = if manner & CAPTURED == 0 {
+        "a plain call"
+    } else {
+        "a captured call"
+    };
+    let details = [
+        (REGISTERED, " on registered buffers"),
+        (CAPTURED_MEM_ALLOC_INPUT, " that reads ncclMemAlloc memory"),
+        (
+            CAPTURED_MEM_ALLOC_OUTPUT,
+            " that writes ncclMemAlloc memory",
+        ),
+        (AFTER_EMPTY, " after a collective of count 0"),
+    ];
+    let details = details.iter().filter(|(bit, _)| manner & bit != 0);
+    details.fold(call.into(), |name, (_, words)| name + words)
 }
 
 #[derive(Clone)]
@@ -231,6 +252,17 @@ impl Op {
         self.count.saturating_mul(self.ty.size())
     }
 
+    /// The bits of its manner if it is captured. A buffer that only the root uses has no
+    /// counterpart to differ from.
+    pub fn captured_manner(&self) -> u8 {
+        let (sent, received) = self.kind.blocks(1, false);
+        let input = sent > 0 && self.send.is_from_mem_alloc();
+        let output = received > 0 && self.recv.is_from_mem_alloc();
+        CAPTURED
+            | (CAPTURED_MEM_ALLOC_INPUT * u8::from(input))
+            | (CAPTURED_MEM_ALLOC_OUTPUT * u8::from(output))
+    }
+
     /// The bytes that cross this rank's link in each direction, unless it involves no other rank.
     pub fn traffic(&self, link: &Link) -> Option<usize> {
         let (block, others) = (self.block(), link.size() - 1);
@@ -242,6 +274,32 @@ impl Op {
             Kind::Reduce | Kind::Broadcast | Kind::Send | Kind::Recv => block,
             _ => block.saturating_mul(others),
         })
+    }
+
+    /// The ranks that may map its buffers: its peer, or this rank's neighbours in a ring.
+    pub fn neighbours(&self, link: &Link) -> impl Iterator<Item = usize> + use<> {
+        let (rank, size) = (link.rank, link.size());
+        let peers = if self.kind.is_transfer() {
+            [self.root; 2]
+        } else {
+            [(rank + 1) % size, (rank + size - 1) % size]
+        };
+        peers.into_iter().filter(move |&peer| peer != rank)
+    }
+
+    pub fn registrations(&self) -> impl Iterator<Item = &Arc<Registration>> {
+        self.send.registration.iter().chain(&self.recv.registration)
+    }
+
+    /// Makes its registered buffers known to the peers. NCCL does that for some sizes and
+    /// algorithms only, but a caller cannot tell for which.
+    #[inline]
+    pub fn show_registrations(&self, comm: &Comm, link: &Link) {
+        for registration in self.registrations() {
+            registration.check_not_stale(comm);
+            lock(&registration.peers).extend(self.neighbours(link));
+            (self.neighbours(link)).for_each(|peer| proxy::connect(link, peer));
+        }
     }
 
     #[inline]

@@ -4,12 +4,17 @@
 use std::sync::Arc;
 
 use super::comm::Comm;
+use super::graphs::GraphHold;
 use super::kernel::Kernel;
+use super::link::Link;
 use super::op::Op;
-use super::{Failure, Result};
+use super::registration::{self, Holder, Registration};
+use super::{Failure, Result, proxy};
 use crate::cuda::{self, Stream, capture, event};
 
-/// A graph's hold on a communicator. It counts as a kernel, so teardown waits for it.
+const FIRST_WITH_GRAPH_REGISTRATION: i32 = 22300;
+
+/// Counts as one of a communicator's kernels.
 pub(super) struct Hold(pub Arc<Comm>);
 
 impl Hold {
@@ -60,22 +65,55 @@ pub(super) fn check_siblings(kernels: &[Kernel]) -> Result {
 
 /// Launches the kernel, or adds it to the graph that its streams are capturing.
 #[inline]
-pub(super) fn launch(kernel: Kernel) -> Result {
+pub(super) fn launch(mut kernel: Kernel) -> Result {
     if capture::anywhere() && kernel.streams[0].seat()?.is_some() {
-        capture_kernel(kernel)
-    } else {
-        kernel.launch()
+        return capture_kernel(kernel);
     }
+    for op in &kernel.ops {
+        op.show_registrations(&kernel.comm, kernel.link());
+    }
+    kernel.queued_bytes = (kernel.comm.work_queue).reserve(&kernel.watch, kernel.ops.len())?;
+    kernel.launch()
+}
+
+/// A capture registers each whole allocation of `ncclMemAlloc` that a peer takes part in.
+fn register_for_graph(comm: &Comm, link: &Link, ops: &mut [Op]) -> Vec<Arc<Registration>> {
+    let mut registrations = Vec::new();
+    if comm.device.settings.pose.version() < FIRST_WITH_GRAPH_REGISTRATION {
+        return registrations;
+    }
+    for op in ops {
+        if link.graph_register && op.neighbours(link).next().is_some() {
+            // NCCL connects before it finds out whether the memory can be registered.
+            (op.neighbours(link)).for_each(|peer| proxy::connect(link, peer));
+            for buffer in [&mut op.send, &mut op.recv] {
+                if let Some(memory) = buffer
+                    .allocation
+                    .as_ref()
+                    .filter(|_| buffer.is_from_mem_alloc())
+                {
+                    let start = memory.start().addr();
+                    let whole = start..start + memory.room_from(start);
+                    let registration = registration::add(comm, Holder::Graph, memory, whole);
+                    registrations.push(buffer.registration.insert(registration).clone());
+                }
+            }
+        }
+        op.show_registrations(comm, link);
+    }
+    registrations
 }
 
 #[cold]
-fn capture_kernel(kernel: Kernel) -> Result {
-    let (hold, ops, misuse) = (Hold::new(&kernel.comm), kernel.ops, kernel.misuse);
+fn capture_kernel(mut kernel: Kernel) -> Result {
+    let mut ops = std::mem::take(&mut kernel.ops);
+    let registrations = register_for_graph(&kernel.comm, kernel.link(), &mut ops);
+    let (hold, misuse) = (GraphHold::new(&kernel.comm, registrations), kernel.misuse);
     for &handle in &kernel.events {
         event::record_on(std::ptr::without_provenance_mut(handle), &kernel.streams[0])?;
     }
     Ok(add_node(&kernel.streams, move |stream| {
-        let comm = &hold.0;
+        let comm = hold.comm();
         let mut kernels = ops.iter().map(|op| {
             let op = Op {
                 fault: comm.device.faults.next_op(),

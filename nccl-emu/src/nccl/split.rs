@@ -55,6 +55,13 @@ pub(crate) unsafe fn shrink(
     flags: c_int,
 ) -> Result {
     let shrink = |parent: &Arc<Comm>| {
+        // As in NCCL, this comes before any check.
+        let abort = flags & NCCL_SHRINK_ABORT != 0;
+        if abort {
+            parent.raise_flag(Stop::Interrupted);
+            parent.wait_for_kernels();
+            parent.lower_flag();
+        }
         not_null(exclude, "excludeRanksList")?;
         if count < 1 {
             return Err(Failure::argument("the list of ranks to exclude is empty"));
@@ -62,11 +69,6 @@ pub(crate) unsafe fn shrink(
         // SAFETY: the C caller's list, which NCCL too sorts in place.
         let exclude = unsafe { std::slice::from_raw_parts_mut(exclude, count as usize) };
         exclude.sort_unstable();
-        let abort = flags & NCCL_SHRINK_ABORT != 0;
-        if abort {
-            parent.interrupt(Stop::Interrupted);
-            parent.wait_for_kernels();
-        }
         let members = Members::Survivors(survivors(parent.ready()?, exclude)?);
         // SAFETY: the C caller's pointers.
         unsafe {
@@ -117,12 +119,8 @@ unsafe fn start(
     // SAFETY: the caller's promise.
     let config = unsafe { Config::of_child(parent, config) }?;
     let share = share && !parent.revoked.load(SeqCst);
-    let flag = if share {
-        parent.flag.clone()
-    } else {
-        Arc::default()
-    };
-    let child = Comm::new(parent.device.clone(), config, flag);
+    let child = Comm::new(parent.device.clone(), config, share.then_some(parent));
+    *lock(&parent.child_flag) = (!share).then(|| child.flag.clone());
     if share {
         (child.family).get_or_init(|| parent.family.get_or_init(Arc::default).clone());
     }
@@ -145,11 +143,12 @@ unsafe fn start(
             tag,
         }
         .run(&child, members, number);
+        *lock(&splitting.child_flag) = None;
         if result.is_err() {
             link.slot().abandoned.store(tag, SeqCst);
         }
-        // As in NCCL, the abort of a pending split leaves a half-built child to be aborted.
-        if wanted && (result.is_ok() || !splitting.config.blocking && watch.is_cancelled()) {
+        // As in NCCL, one that fails leaves a half-built child to be aborted.
+        if wanted {
             // SAFETY: the caller's promise.
             unsafe { put(out.get(), "newcomm", child.publish()) }?;
         }
@@ -180,6 +179,7 @@ struct Birth<'a> {
 
 impl Birth<'_> {
     fn run(&self, child: &Comm, members: Members, number: u64) -> Result {
+        self.watch.go_on()?;
         let members = match members {
             Members::Survivors(ranks) => ranks,
             Members::Split { color, key } => self.same_color(number, color, key)?,

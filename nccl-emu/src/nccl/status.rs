@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use cuda_sys::cudaError_t;
 use nccl_sys::*;
 
-use super::comm::Comm;
+use super::comm::COMMS;
 use super::{Result, put};
 
 /// Any answer but success.
@@ -108,7 +108,7 @@ pub(crate) fn report(result: Result) -> ncclResult_t {
 
 /// The communicator's message, or else the thread's. Valid until this thread asks again.
 pub(crate) fn last_error(comm: ncclComm_t) -> *const c_char {
-    let message = Comm::get(comm).ok().and_then(|comm| comm.message());
+    let message = COMMS.get(comm).and_then(|comm| comm.message());
     let text = message.map_or_else(|| LAST.get(), |message| to_text(&message));
     let returned = RETURNED.with(UnsafeCell::get);
     // SAFETY: the buffer is this thread's, and no reference to it exists.

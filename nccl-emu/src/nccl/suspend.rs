@@ -10,10 +10,10 @@ use nccl_sys::*;
 use super::comm::Comm;
 use super::exchange::{Purpose, all_gather};
 use super::group::{self, Job};
-use super::{Failure, Result, put};
+use super::{Failure, Result, memory, put};
 
-/// NCCL's unit of allocation. A communicator keeps one, and can release one per rank.
-const GRANULE: u64 = 2 << 20;
+/// A communicator keeps one, and can release one per rank.
+const GRANULE: u64 = memory::GRANULE as u64;
 
 impl Comm {
     /// What is wrong with an op now, which NCCL would run on unmapped memory.

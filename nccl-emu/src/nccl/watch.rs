@@ -1,7 +1,7 @@
 //! Waiting for peers in a way that an abort, and the checker, can end.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::SeqCst};
 
 use nccl_sys::ncclInternalError;
 
@@ -11,18 +11,35 @@ use crate::sync::{Bell, TICK, leave_unless};
 /// NCCL's abort flag. Communicators that share resources share it.
 #[derive(Default)]
 pub(super) struct AbortFlag {
-    raised: AtomicBool,
-    /// Revoke and shrink raise the flag and lower it again: that ends only what has begun.
+    level: AtomicU8,
+    /// How often it has been lowered. Work that began before that stays cancelled.
     pulses: AtomicU64,
 }
 
+const DOWN: u8 = 0;
+/// A revoke or a shrink has raised it, and will lower it again.
+const UP_BRIEFLY: u8 = 1;
+const STAYS_UP: u8 = 2;
+
 impl AbortFlag {
-    pub fn raise(&self) {
-        self.raised.store(true, SeqCst);
+    pub fn raise(&self, briefly: bool) {
+        let level = if briefly { UP_BRIEFLY } else { STAYS_UP };
+        self.level.fetch_max(level, SeqCst);
     }
 
+    /// As in NCCL, this also undoes an abort's raise.
+    pub fn lower(&self) {
+        self.pulse();
+        self.level.store(DOWN, SeqCst);
+    }
+
+    /// Ends only what has begun.
     pub fn pulse(&self) {
         self.pulses.fetch_add(1, SeqCst);
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.level.load(SeqCst) != DOWN
     }
 }
 
@@ -78,7 +95,7 @@ impl Watch {
     }
 
     pub fn is_cancelled(&self) -> bool {
-        self.flag.raised.load(SeqCst) || self.flag.pulses.load(SeqCst) != self.pulses
+        self.flag.is_up() || self.flag.pulses.load(SeqCst) != self.pulses
     }
 
     pub fn go_on(&self) -> Result<(), Halt> {
@@ -124,6 +141,12 @@ impl Watch {
     ) -> Result<(), Halt> {
         leave_unless(&ready).await;
         self.wait(bell, ready, trouble)
+    }
+
+    /// As `hang`, for a call that sleeps for so long that it misses a flag which is lowered again.
+    pub fn hang_asleep(&self, bell: &Bell) -> Halt {
+        while !bell.sleep_for(TICK, || self.flag.level.load(SeqCst) == STAYS_UP) {}
+        Halt::Cancelled
     }
 
     /// What silent mode does in place of an error.

@@ -13,16 +13,18 @@ use super::exchange::{Purpose, all_gather};
 use super::group::{self, Job};
 use super::ledger::{Ledger, WINDOWS};
 use super::link::Link;
-use super::memory::{Registration, owner};
+use super::registration::{self, Holder, Registration, owner};
 use super::watch::Watch;
-use super::{Failure, Result, not_null, put};
-use crate::cuda::{Origin, SendPtr};
+use super::{Failure, Result, not_null, proxy, put};
+use crate::cuda::{Allocation, Origin, SendPtr};
 use crate::sync::lock;
 
 pub(super) struct Window {
     pub ptr: SendPtr<c_void>,
     pub flags: c_int,
     pub registration: Arc<Registration>,
+    /// Held so that the pages outlast an early free, as they do in NCCL.
+    allocation: Arc<Allocation>,
     /// By rank.
     pub parts: Vec<Part>,
 }
@@ -56,10 +58,10 @@ impl Window {
     fn close(&self, comm: &Comm, wait: bool) -> Result {
         if let (Some(link), Some(ledger)) = (comm.link.get(), comm.ledger.get()) {
             let guard = self.parts[link.rank].guard;
-            ledger.close(link, guard, &self.registration.allocation, wait);
+            ledger.close(link, guard, &self.allocation, wait);
         }
         comm.device.counters.windows.sub(1);
-        (comm.registrations).remove(&self.registration, !comm.device.settings.silent)
+        registration::release(comm, Holder::Window, &self.registration)
     }
 }
 
@@ -69,13 +71,12 @@ fn unknown(handle: ncclWindow_t) -> Failure {
     ))
 }
 
-/// Teardown releases the windows and registrations that are left. It cannot wait for a peer's put:
+/// Teardown releases the windows that are left. It cannot wait for a peer's put:
 /// an abort or a query may be running it.
 pub(super) fn release_all(comm: &Comm) {
     for window in std::mem::take(&mut *lock(&comm.windows)).values() {
         let _ = window.close(comm, false);
     }
-    comm.registrations.clear(&comm.device);
 }
 
 pub(crate) unsafe fn register(
@@ -166,10 +167,12 @@ fn create(
         guard: guard as usize,
         generation,
     };
+    (0..link.size()).for_each(|peer| proxy::connect(link, peer));
     let window = Window {
         ptr,
         flags,
-        registration: comm.registrations.add(allocation, address..address + len),
+        registration: registration::add(comm, Holder::Window, &allocation, address..address + len),
+        allocation,
         parts: all.iter().map(part).collect(),
     };
     let handle = NEXT.fetch_add(16, SeqCst);

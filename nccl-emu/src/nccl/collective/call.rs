@@ -85,7 +85,7 @@ impl Call {
             ("count", self.count.to_string()),
             ("operator", operator.to_string()),
             ("root", (self.shape as u16).to_string()),
-            ("manner", manner_name(manner).into()),
+            ("manner", manner_name(manner)),
         ]
     }
 }

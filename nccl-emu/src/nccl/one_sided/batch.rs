@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use crate::cuda::{SendPtr, Stream};
 use crate::fault::OpFault;
 use crate::nccl::comm::Comm;
+use crate::nccl::graphs::GraphHold;
 use crate::nccl::ledger::Ledger;
 use crate::nccl::link::Link;
 use crate::nccl::replay::{self, Hold};
@@ -99,9 +100,9 @@ impl Batch {
             self.enqueue();
             return Ok(());
         }
-        let (hold, actions) = (Hold::new(&self.comm), self.actions);
+        let (hold, actions) = (GraphHold::new(&self.comm, Vec::new()), self.actions);
         Ok(replay::add_node(&self.streams, move |stream| {
-            let comm = &hold.0;
+            let comm = hold.comm();
             let actions = actions
                 .iter()
                 .map(|(action, _)| action.clone().with_fault(comm));
@@ -198,7 +199,7 @@ impl Put {
             offset, len, room, ..
         } = *self;
         let (part, source) = (self.target.parts[peer], &self.source.registration);
-        let flaw = if !source.is_live() || source.allocation.is_freed() {
+        let flaw = if !source.is_live() || source.is_freed() {
             "its source was deregistered or freed under it".into()
         } else if len > room {
             format!("it reads {len} bytes, but its source window ends after {room}")
@@ -211,7 +212,7 @@ impl Put {
             let to = link
                 .memory(peer, part.offset + offset as u64, len)?
                 .cast_mut();
-            // SAFETY: the source's registration holds its allocation, the guard holds the peer's,
+            // SAFETY: the source's window holds its allocation, the guard holds the peer's,
             // and both ranges lie within their windows.
             let write = || unsafe { to.copy_from(self.from.get(), len) };
             if ledger.guard(peer, part.guard).hold(part.generation, write) {

@@ -1,0 +1,245 @@
+//! Buffer registration. Peers can read all device memory here, so a registration only gives the
+//! checker something to check. As in NCCL, it is known by its addresses alone.
+
+use std::collections::BTreeSet;
+use std::ffi::c_void;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, Weak};
+
+use cuda_sys::cudaErrorInvalidValue;
+use nccl_sys::ncclComm_t;
+
+use super::comm::Comm;
+use super::memory::GRANULE;
+use super::{Failure, Result, not_null, proxy, put};
+use crate::cuda::Allocation;
+use crate::sync::lock;
+
+/// NCCL registers whole pages.
+const PAGE: usize = 4096;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Holder {
+    /// A call of `ncclCommRegister`.
+    Caller,
+    Window,
+    Graph,
+}
+
+pub(super) struct Registration {
+    pub range: Range<usize>,
+    /// Whether it covers all that NCCL's allocator mapped, which is what a graph registers.
+    covers_mapping: bool,
+    allocation: Weak<Allocation>,
+    handle: usize,
+    /// By [`Holder`].
+    references: [AtomicUsize; 3],
+    /// The ranks to which an op has shown it.
+    pub peers: Mutex<BTreeSet<usize>>,
+    /// How many launched kernels use it and have not ended.
+    pub kernels: AtomicUsize,
+}
+
+impl Registration {
+    pub fn references(&self, holder: Holder) -> usize {
+        self.references[holder as usize].load(SeqCst)
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.references.iter().any(|count| count.load(SeqCst) > 0)
+    }
+
+    /// Whether the program asked for it, and not only a capture.
+    pub fn is_explicit(&self) -> bool {
+        self.references(Holder::Caller) + self.references(Holder::Window) > 0
+    }
+
+    pub fn is_freed(&self) -> bool {
+        self.allocation.upgrade().is_none_or(|a| a.is_freed())
+    }
+
+    fn holds(&self, range: &Range<usize>) -> bool {
+        self.range.start <= range.start && range.end <= self.range.end
+    }
+
+    /// For memory that NCCL takes for this registration's, because of its address.
+    pub fn check_not_stale(&self, comm: &Comm) {
+        if !self.is_freed() {
+            return;
+        }
+        let why = if self.is_explicit() {
+            "it was never deregistered"
+        } else {
+            "a graph's registration lasts until the eleventh launch after the graph's destructor"
+        };
+        comm.memory_error(&format!(
+            "new memory at {:#x} has the address of a freed buffer that is still registered, so \
+             the peers would write to the old memory: {why}",
+            self.range.start
+        ));
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Registrations {
+    /// Keeps the lock off the ops of a communicator that never had one.
+    used: AtomicBool,
+    /// By first address, and then by age. NCCL takes the first that fits.
+    list: Mutex<Vec<Arc<Registration>>>,
+}
+
+impl Registrations {
+    /// The one that the program made for these bytes.
+    #[inline]
+    pub fn find(&self, ptr: *const u8, len: usize) -> Option<Arc<Registration>> {
+        if !self.used.load(SeqCst) || len == 0 {
+            return None;
+        }
+        let range = ptr.addr()..ptr.addr().saturating_add(len);
+        let list = lock(&self.list);
+        (list.iter().find(|r| r.is_explicit() && r.holds(&range))).cloned()
+    }
+}
+
+/// As in NCCL, a range within an earlier one is another reference to that.
+pub(super) fn add(
+    comm: &Comm,
+    holder: Holder,
+    allocation: &Arc<Allocation>,
+    range: Range<usize>,
+) -> Arc<Registration> {
+    static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
+    comm.registrations.used.store(true, SeqCst);
+    let mut list = lock(&comm.registrations.list);
+    let overlaps = |r: &&Arc<Registration>| r.range.start < range.end && range.start < r.range.end;
+    (list.iter().filter(overlaps)).for_each(|r| r.check_not_stale(comm));
+
+    let mapped = allocation.room_from(allocation.start().addr());
+    let covers_mapping = holder == Holder::Graph
+        || range.len().next_multiple_of(PAGE) == mapped.next_multiple_of(GRANULE);
+    let fits = |r: &&Arc<Registration>| r.holds(&range) && (r.covers_mapping || !covers_mapping);
+    let registration = list.iter().find(fits).cloned().unwrap_or_else(|| {
+        let place = list.partition_point(|r| r.range.start <= range.start);
+        let registration = Arc::new(Registration {
+            range,
+            covers_mapping,
+            allocation: Arc::downgrade(allocation),
+            handle: NEXT.fetch_add(16, SeqCst),
+            references: Default::default(),
+            peers: Mutex::default(),
+            kernels: 0.into(),
+        });
+        list.insert(place, registration.clone());
+        registration
+    });
+    registration.references[holder as usize].fetch_add(1, SeqCst);
+    registration
+}
+
+/// Gives up one reference. Fails, having done so all the same, if the checker finds that the
+/// program freed the memory first.
+pub(super) fn release(comm: &Comm, holder: Holder, registration: &Registration) -> Result {
+    let mut list = lock(&comm.registrations.list);
+    let references = &registration.references[holder as usize];
+    references
+        .fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1))
+        .map_err(|_| unknown_handle())?;
+    list.retain(|other| other.is_live());
+    drop(list);
+    if holder == Holder::Caller {
+        comm.device.counters.registrations.sub(1);
+    }
+    let start = registration.range.start;
+    // NCCL ends the windows that are left once its sockets are closed.
+    if !registration.is_live() && (holder == Holder::Graph || !comm.closing.load(SeqCst)) {
+        if registration.kernels.load(SeqCst) > 0 {
+            comm.memory_error(&format!(
+                "buffer {start:#x} was deregistered while a kernel may still use it"
+            ));
+        }
+        proxy::deregister(comm, &lock(&registration.peers));
+    }
+    if holder != Holder::Graph && !comm.device.settings.silent && registration.is_freed() {
+        return Err(Failure::usage(format!(
+            "buffer {start:#x} was freed before it was deregistered"
+        )));
+    }
+    Ok(())
+}
+
+/// NCCL ends what is left after it has freed the state that it needs for that. It ends windows
+/// in good time.
+pub(super) fn check_none_is_left(comm: &Comm, holder: Holder) {
+    let list = lock(&comm.registrations.list);
+    let is_left = |r: &&Arc<Registration>| r.references(holder) > 0 && !lock(&r.peers).is_empty();
+    if let Some(left) = list.iter().find(is_left) {
+        let why = match holder {
+            Holder::Graph => "a graph registered it, and nothing ends that after a revoke",
+            _ => "an op has used it, so it must be deregistered first",
+        };
+        comm.memory_error(&format!(
+            "the communicator was freed with buffer {:#x} still registered: {why}",
+            left.range.start
+        ));
+    }
+}
+
+/// Forgets what the program left to the teardown.
+pub(super) fn clear(comm: &Comm) {
+    for registration in lock(&comm.registrations.list).drain(..) {
+        let calls = registration.references[Holder::Caller as usize].swap(0, SeqCst);
+        comm.device.counters.registrations.sub(calls as u64);
+    }
+}
+
+/// The allocation on the communicator's device that holds all these bytes.
+pub(super) fn owner(comm: &Comm, ptr: *mut c_void, len: usize) -> Result<Arc<Allocation>> {
+    let allocation = Allocation::find(ptr.addr()).ok_or(cudaErrorInvalidValue)?;
+    let room = allocation.room_from(ptr.addr());
+    let flaw = if allocation.device.ordinal != comm.device.ordinal {
+        "is not on the communicator's device".into()
+    } else if room < len {
+        format!("is to have {len} bytes, but its allocation ends after {room}")
+    } else {
+        return Ok(allocation);
+    };
+    Err(Failure::argument(format!("buffer {ptr:p} {flaw}")))
+}
+
+fn unknown_handle() -> Failure {
+    Failure::usage("Deregister: Could not find handle")
+}
+
+pub(crate) unsafe fn register(
+    comm: ncclComm_t,
+    ptr: *mut c_void,
+    len: usize,
+    out: *mut *mut c_void,
+) -> Result {
+    Comm::with(comm, |comm| {
+        not_null(out, "handle")?;
+        let allocation = owner(comm, ptr, len)?;
+        // NCCL skips host memory, and doesn't even write the handle.
+        if allocation.is_pinned() {
+            return Ok(());
+        }
+        let range = ptr.addr()..ptr.addr() + len;
+        let handle = add(comm, Holder::Caller, &allocation, range).handle;
+        comm.device.counters.registrations.add(1);
+        // SAFETY: the C caller's out-pointer.
+        unsafe { put(out, "handle", std::ptr::without_provenance_mut(handle)) }
+    })
+}
+
+pub(crate) fn deregister(comm: ncclComm_t, handle: *mut c_void) -> Result {
+    Comm::with(comm, |comm| {
+        if handle.is_null() {
+            return Ok(());
+        }
+        let list = lock(&comm.registrations.list);
+        let found = list.iter().find(|r| r.handle == handle.addr()).cloned();
+        drop(list);
+        release(comm, Holder::Caller, &*found.ok_or_else(unknown_handle)?)
+    })
+}
