@@ -110,6 +110,16 @@ impl Machine {
         self.0.clear_faults();
     }
 
+    /// Takes the messages of the memory errors that the checker has found on this machine, in
+    /// silent mode too. Each is a call after which NCCL would use freed memory, or write to memory
+    /// that has a new owner.
+    ///
+    /// A memory error is printed to standard error when it is found. If one has not been taken by
+    /// the time the process exits, the exit status is 66. So only a test that expects one calls this.
+    pub fn take_memory_errors(&self) -> Vec<String> {
+        crate::nccl::memory_error::take(self.0.ordinals.start)
+    }
+
     /// The counters, summed over the devices.
     pub fn stats(&self) -> Stats {
         Stats::sum(self.0.devices.iter().map(|device| &device.counters))

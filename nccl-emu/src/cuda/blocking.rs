@@ -37,7 +37,6 @@ fn device_named_by(&(name, value): &Argument<'_>) -> Option<Arc<Device>> {
 impl Device {
     /// Ends the blocking of calls on every device of this device's machine. A communicator calls
     /// this when it raises its abort flag, since that ends the kernel that the calls wait for.
-    #[cfg_attr(not(test), expect(dead_code))]
     pub fn note_abort_flag(&self) {
         if any_device_blocks() {
             let devices = self.machine.clone().filter_map(Device::find);
