@@ -1,7 +1,9 @@
 //! What the checker finds where the calls themselves agree.
 
 use crate::graphs::{Graph, begin};
+use crate::memory_errors::capture;
 use crate::support::*;
+use crate::windows::Window;
 
 /// Rank 0 makes its all-reduce in its own way, and rank 1 plainly.
 fn assert_caught(odd: impl Fn(&Rank, &Buffer) + Sync, words: &str) {
@@ -39,28 +41,46 @@ fn only_some_ranks_replay_a_graph() {
 
 #[test]
 fn only_some_ranks_pass_registered_buffers() {
-    let registered = |r: &Rank, b: &Buffer| {
-        ok!(nccl!(ncclCommRegister(r.comm, b.ptr, 4, &mut null_mut())));
-        ok!(r.all_reduce(b));
-    };
-    assert_caught(registered, "rank 0 has registered buffers");
+    let ranks = connected(&checking(2));
+    let buffers = [0, 1].map(|i| ranks[i].buffer(&[1]));
+    let handle = ranks[0].register(buffers[0].ptr, 4);
+    (0..2).for_each(|i| ok!(ranks[i].all_reduce(&buffers[i])));
+    let words = [
+        "ranks disagree",
+        "rank 0 has a plain call on registered buffers",
+    ];
+    ranks
+        .iter()
+        .for_each(|r| r.assert_fails(ncclInvalidUsage, &words));
+    ok!(ranks[0].deregister(handle));
+    drop(ranks);
+}
+
+#[test]
+fn only_some_ranks_capture_memory_from_nccl() {
+    let ranks = connected(&checking(2));
+    let (registrable, plain) = (Window::unregistered(&ranks[0], &[1]), ranks[1].buffer(&[1]));
+    for (r, ptr) in ranks.iter().zip([registrable.ptr, plain.ptr]) {
+        ok!(capture(r, [ptr]).launch(r.stream));
+    }
+    let words = ["writes ncclMemAlloc memory, but rank 1 has a captured call"];
+    ranks
+        .iter()
+        .for_each(|r| r.assert_fails(ncclInvalidUsage, &words));
+    drop(ranks);
 }
 
 #[test]
 fn a_registered_output_that_only_the_root_uses_is_no_disagreement() {
     in_parallel(&connected(&checking(2)), |r| {
         let (input, output) = (r.buffer(&[3]), r.buffer(&[0]));
-        ok!(nccl!(ncclCommRegister(
-            r.comm,
-            output.ptr,
-            4,
-            &mut null_mut()
-        )));
+        let handle = r.register(output.ptr, 4);
         ok!(nccl!(ncclReduce(
             input.ptr, output.ptr, 1, ncclInt32, ncclSum, 0, r.comm, r.stream
         )));
         ok!(r.finish());
         assert_eq!(output.read(), [if r.rank == 0 { 6 } else { 0 }]);
+        ok!(r.deregister(handle));
     });
 }
 

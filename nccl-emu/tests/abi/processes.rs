@@ -59,8 +59,12 @@ impl Process {
         )
     }
 
-    pub fn assert_succeeds(mut self) {
-        assert!(self.0.wait().unwrap().success());
+    pub fn exit_status(mut self) -> Option<i32> {
+        self.0.wait().unwrap().code()
+    }
+
+    pub fn assert_succeeds(self) {
+        assert_eq!(self.exit_status(), Some(0));
     }
 
     fn wait_until_ready(&mut self) {

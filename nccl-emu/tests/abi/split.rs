@@ -99,12 +99,13 @@ fn a_parent_with_an_error_cannot_shrink_but_a_revoked_one_can() {
     });
 }
 
-fn try_split(parent: &Rank) -> (ncclResult_t, bool) {
+/// For a split that fails. It leaves a half-built child, which this aborts.
+pub fn try_split(parent: &Rank) -> ncclResult_t {
     let mut child = null_mut();
-    (
-        nccl!(ncclCommSplit(parent.comm, 0, 0, &mut child, null_mut())),
-        child.is_null(),
-    )
+    let code = nccl!(ncclCommSplit(parent.comm, 0, 0, &mut child, null_mut()));
+    assert!(!child.is_null());
+    ok!(nccl!(ncclCommAbort(child)));
+    code
 }
 
 #[test]
@@ -118,7 +119,7 @@ fn a_revoke_wakes_a_split() {
         // A revoke that came before the call would not end it.
         (0..3).for_each(|_| stays(|| !split.is_finished()));
         ok!(parent.revoke());
-        assert_eq!(split.join().unwrap(), Ok((ncclInternalError, true)));
+        assert_eq!(split.join().unwrap(), Ok(ncclInternalError));
     });
 }
 
@@ -126,7 +127,7 @@ fn a_revoke_wakes_a_split() {
 fn a_split_fails_if_a_rank_has_left() {
     let ranks = ranks(&checking(2));
     ok!(ranks[1].abort());
-    assert_eq!(try_split(&ranks[0]), (ncclRemoteError, true));
+    assert_eq!(try_split(&ranks[0]), ncclRemoteError);
     assert_mentions(&last_error(ranks[0].comm), &["rank 1 left"]);
 }
 

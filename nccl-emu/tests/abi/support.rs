@@ -2,6 +2,7 @@
 
 pub use std::ffi::{CStr, c_int, c_void};
 pub use std::ptr::{null, null_mut};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, LazyLock, Mutex};
 pub use std::thread;
 pub use std::time::Duration;
@@ -109,6 +110,16 @@ pub fn stays(condition: impl Fn() -> bool) {
 pub fn assert_mentions(message: &str, words: &[&str]) {
     for word in words {
         assert!(message.contains(word), "{message:?} lacks {word:?}");
+    }
+}
+
+/// Takes the machine's memory errors, of which there must be one for each of these phrases.
+#[track_caller]
+pub fn assert_memory_errors(machine: &Machine, phrases: &[&str]) {
+    let errors = machine.take_memory_errors();
+    assert_eq!(errors.len(), phrases.len(), "{errors:#?}");
+    for (error, phrase) in errors.iter().zip(phrases) {
+        assert_mentions(error, &[phrase]);
     }
 }
 
@@ -227,13 +238,18 @@ impl Drop for Buffer {
     }
 }
 
-/// A communicator and a stream. Its drop aborts, which does nothing if it is gone already.
+/// A handle of `ncclCommRegister`.
+#[derive(Clone, Copy)]
+pub struct Registration(usize);
+
+/// A communicator and a stream. Its drop aborts, unless it has been closed.
 pub struct Rank {
     pub comm: ncclComm_t,
     pub stream: cudaStream_t,
     pub rank: usize,
     pub size: usize,
     pub ordinal: c_int,
+    pub closed: Arc<AtomicBool>,
 }
 
 // SAFETY: any thread may use these handles.
@@ -255,6 +271,7 @@ impl Rank {
             rank: rank as usize,
             size: size as usize,
             ordinal,
+            closed: Arc::default(),
         }
     }
 
@@ -314,6 +331,17 @@ impl Rank {
         ))
     }
 
+    pub fn register(&self, ptr: *mut c_void, len: usize) -> Registration {
+        let mut handle = null_mut();
+        ok!(nccl!(ncclCommRegister(self.comm, ptr, len, &mut handle)));
+        Registration(handle.addr())
+    }
+
+    pub fn deregister(&self, registration: Registration) -> ncclResult_t {
+        let handle = std::ptr::without_provenance_mut(registration.0);
+        nccl!(ncclCommDeregister(self.comm, handle))
+    }
+
     pub fn state(&self) -> ncclResult_t {
         state(self.comm)
     }
@@ -345,11 +373,18 @@ impl Rank {
     }
 
     pub fn abort(&self) -> ncclResult_t {
+        self.closed.store(true, SeqCst);
         nccl!(ncclCommAbort(self.comm))
     }
 
     pub fn destroy(&self) -> ncclResult_t {
-        nccl!(ncclCommDestroy(self.comm))
+        let result = nccl!(ncclCommDestroy(self.comm));
+        self.closed.fetch_or(result == ncclSuccess, SeqCst);
+        result
+    }
+
+    pub fn finalize(&self) -> ncclResult_t {
+        nccl!(ncclCommFinalize(self.comm))
     }
 
     pub fn revoke(&self) -> ncclResult_t {
@@ -359,7 +394,9 @@ impl Rank {
 
 impl Drop for Rank {
     fn drop(&mut self) {
-        self.abort();
+        if !self.closed.load(SeqCst) {
+            self.abort();
+        }
         cuda!(cudaStreamDestroy(self.stream));
     }
 }

@@ -70,7 +70,8 @@ fn a_stalled_rank_that_aborts_signals_no_silent_peer() {
 
 #[test]
 fn a_revoke_stops_kernels_and_keeps_the_handle() {
-    let ranks = connected(&silent(2));
+    let machine = silent(2);
+    let ranks = connected(&machine);
     let (r, buffer) = (&ranks[0], ranks[0].buffer(&[1]));
     (0..2).for_each(|_| ok!(r.all_reduce(&buffer)));
     ok!(r.revoke());
@@ -79,6 +80,7 @@ fn a_revoke_stops_kernels_and_keeps_the_handle() {
     assert_eq!(r.revoke(), ncclInvalidArgument);
     ok!(r.destroy());
     assert_eq!(r.abort(), ncclInvalidArgument);
+    assert_memory_errors(&machine, &["after it was destroyed or aborted"]);
 }
 
 #[test]
@@ -108,11 +110,13 @@ fn a_revoke_wakes_a_call_in_its_first_connection() {
 
 #[test]
 fn a_revoke_in_progress_is_reported() {
-    let ranks = ranks(&builder(2).in_progress(Duration::MAX).build().unwrap());
+    let machine = builder(2).in_progress(Duration::MAX).build().unwrap();
+    let ranks = ranks(&machine);
     let buffer = ranks[0].buffer(&[1]);
     assert_eq!(ranks[0].all_reduce(&buffer), ncclInProgress);
     ranks[0].revoke();
     ranks[0].assert_fails(ncclInvalidUsage, &["revoked while in progress"]);
+    assert_memory_errors(&machine, &["revoked while in progress"]);
 }
 
 #[test]

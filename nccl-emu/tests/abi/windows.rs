@@ -1,5 +1,8 @@
 //! Registration and windows.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
 use crate::support::*;
 
 /// Memory from `ncclMemAlloc`. Its drop deregisters, where there is still something to.
@@ -7,6 +10,7 @@ pub struct Window {
     pub ptr: *mut c_void,
     pub handle: ncclWindow_t,
     comm: ncclComm_t,
+    comm_closed: Arc<AtomicBool>,
     len: usize,
 }
 
@@ -30,6 +34,7 @@ impl Window {
             ptr,
             handle: null_mut(),
             comm: r.comm,
+            comm_closed: r.closed.clone(),
             len,
         }
     }
@@ -68,7 +73,9 @@ impl Window {
 
 impl Drop for Window {
     fn drop(&mut self) {
-        self.deregister();
+        if !self.comm_closed.load(SeqCst) {
+            self.deregister();
+        }
         nccl!(ncclMemFree(self.ptr));
     }
 }
