@@ -11,8 +11,8 @@ use crate::sync::{Bell, lock};
 ///
 /// `nth` counts from 0, from the injection on, on that device. An op is one collective, send,
 /// receive or one-sided call, as in [`Stats::nccl_ops`](crate::Stats::nccl_ops). A captured op
-/// counts at each launch of its graph instead. Every fault but `SlowLink`, `HangTeardown` and
-/// `BlockCudaCalls` strikes once.
+/// counts at each launch of its graph instead. Every fault but `SlowLink`, `HangTeardown`,
+/// `BlockCudaCalls` and `FreesBlockLaunches` strikes once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fault {
@@ -61,9 +61,13 @@ pub enum Fault {
     /// lasts until a communicator of the machine raises its abort flag (in an abort, a revoke or a
     /// shrink that aborts), or the faults are cleared.
     ///
-    /// A call is on the device of its stream, event or `device` argument. A call that has none of
-    /// these is on the thread's current device. The functions that only read errors never block.
+    /// A call is on the device of its stream, event, pool, freed pointer or `device` argument. Any
+    /// other call is on the thread's current device. The functions that only read errors never block.
     BlockCudaCalls,
+    /// While a `cudaFree`, `cudaFreeHost` or `ncclMemFree` waits for the device, no NCCL op is
+    /// launched on any stream that was created on the machine. If the device runs a collective that
+    /// needs such a launch, they wait for each other until an abort, or until the faults are cleared.
+    FreesBlockLaunches,
 }
 
 /// A common reason for NCCL's init to fail.
@@ -90,12 +94,12 @@ pub(crate) enum OpFault {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Generation(u64);
 
-/// How many devices of the process block their calls. While none does, a call looks no further.
-static BLOCKING_DEVICES: AtomicU64 = AtomicU64::new(0);
+/// How many reasons there are in the process to block a call. With none, a call looks no further.
+static BLOCKS: AtomicU64 = AtomicU64::new(0);
 
 #[inline]
 pub(crate) fn any_device_blocks() -> bool {
-    BLOCKING_DEVICES.load(SeqCst) != 0
+    BLOCKS.load(SeqCst) != 0
 }
 
 #[derive(Default)]
@@ -107,6 +111,8 @@ pub(crate) struct Faults {
     stranded: Mutex<Vec<Id>>,
     generation: AtomicU64,
     calls_block: AtomicBool,
+    /// The frees that hold up launches on this device.
+    waiting_frees: AtomicU64,
     pub bell: Bell,
 }
 
@@ -116,7 +122,7 @@ impl Faults {
             lock(&self.pending).push(fault);
             self.armed.store(true, SeqCst);
         } else if !self.calls_block.swap(true, SeqCst) {
-            BLOCKING_DEVICES.fetch_add(1, SeqCst);
+            BLOCKS.fetch_add(1, SeqCst);
         }
     }
 
@@ -126,9 +132,34 @@ impl Faults {
 
     pub fn unblock_calls(&self) {
         if self.calls_block.swap(false, SeqCst) {
-            BLOCKING_DEVICES.fetch_sub(1, SeqCst);
+            BLOCKS.fetch_sub(1, SeqCst);
             self.bell.ring();
         }
+    }
+
+    pub fn frees_block_launches(&self) -> bool {
+        self.armed.load(SeqCst) && lock(&self.pending).contains(&Fault::FreesBlockLaunches)
+    }
+
+    /// Holds up launches until the result is dropped.
+    pub fn block_launches(&self) -> impl Sized {
+        struct Hold<'a>(&'a Faults);
+        impl Drop for Hold<'_> {
+            fn drop(&mut self) {
+                self.0.waiting_frees.fetch_sub(1, SeqCst);
+                BLOCKS.fetch_sub(1, SeqCst);
+                self.0.bell.ring();
+            }
+        }
+        self.waiting_frees.fetch_add(1, SeqCst);
+        BLOCKS.fetch_add(1, SeqCst);
+        Hold(self)
+    }
+
+    pub fn wait_while_launches_block(&self) {
+        let generation = Generation(self.generation.load(SeqCst));
+        let may_go = || self.waiting_frees.load(SeqCst) == 0 || self.cleared_since(generation);
+        self.bell.wait(may_go);
     }
 
     pub fn clear(&self) {

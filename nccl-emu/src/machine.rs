@@ -80,7 +80,8 @@ impl Machine {
     }
 
     /// The address of the `nccl*` or `cuda*` function of this name, valid for the life of the
-    /// process. Null if the emulator lacks it, or the version that this machine poses as does.
+    /// process. Null if the emulator lacks it, or the version that this machine poses as does. Of
+    /// the driver's functions it has only `cuCtxGetCurrent`.
     ///
     /// To call it, cast it to the signature that the C header gives.
     pub fn symbol(&self, name: &CStr) -> *const c_void {
@@ -179,6 +180,14 @@ impl Builder {
     /// as on such hardware. Default: `NCCL_WIN_ENABLE`, or on.
     pub fn windows(mut self, windows: bool) -> Builder {
         self.choices.windows = Some(windows);
+        self
+    }
+
+    /// Whether the devices have memory pools, which some virtual GPUs lack. Without them, the calls
+    /// that make or use a pool give `cudaErrorNotSupported`. Default: on.
+    #[doc(alias = "cudaDevAttrMemoryPoolsSupported")]
+    pub fn memory_pools(mut self, supported: bool) -> Builder {
+        self.choices.memory_pools = Some(supported);
         self
     }
 

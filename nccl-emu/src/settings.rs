@@ -41,6 +41,7 @@ pub(crate) struct Choices {
     pub silent: Option<bool>,
     pub pose: Option<Pose>,
     pub windows: Option<bool>,
+    pub memory_pools: Option<bool>,
     pub launch_delay: Option<Duration>,
 }
 
@@ -57,6 +58,7 @@ pub(crate) struct Settings {
     /// Whether ranks of one communicator may share a device.
     pub shared_devices: bool,
     pub windows: bool,
+    pub memory_pools: bool,
     /// Overrides every communicator's config.
     pub eager_signals: Option<bool>,
 }
@@ -141,6 +143,7 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
             windows: self
                 .switch(choices.windows, "NCCL_WIN_ENABLE")?
                 .unwrap_or(true),
+            memory_pools: choices.memory_pools.unwrap_or(true),
             eager_signals: self
                 .switch(None, "NCCL_RMA_EAGER_INIT")?
                 .filter(|_| pose == Pose::Latest),

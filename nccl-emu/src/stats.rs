@@ -13,6 +13,9 @@ pub struct Stats {
     pub group_ends: u64,
     /// Communicators that have been neither destroyed nor aborted.
     pub communicators: u64,
+    /// Devices that have a CUDA context. As in CUDA 12, `cudaSetDevice` makes one, and a thread
+    /// that needs one before it has chosen a device makes one on the machine's first device.
+    pub contexts: u64,
     /// Streams created and not destroyed.
     pub streams: u64,
     /// Events created and not destroyed.
@@ -58,6 +61,7 @@ pub(crate) struct Counters {
     pub group_starts: Counter,
     pub group_ends: Counter,
     pub communicators: Counter,
+    pub contexts: Counter,
     pub streams: Counter,
     pub events: Counter,
     pub graphs: Counter,
@@ -79,6 +83,7 @@ impl Stats {
             group_starts: sum(|c| &c.group_starts),
             group_ends: sum(|c| &c.group_ends),
             communicators: sum(|c| &c.communicators),
+            contexts: sum(|c| &c.contexts),
             streams: sum(|c| &c.streams),
             events: sum(|c| &c.events),
             graphs: sum(|c| &c.graphs),

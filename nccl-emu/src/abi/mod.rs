@@ -10,11 +10,11 @@
 
 mod functions;
 
+use std::any::Any;
 use std::ffi::CStr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use self::types::*;
-use crate::cuda::blocking::Argument;
 use crate::{Machine, Pose, cuda, nccl};
 
 /// The types in the signatures.
@@ -45,22 +45,20 @@ fn nccl_call(call: impl FnOnce() -> nccl::Result) -> ncclResult_t {
     )
 }
 
-fn cuda_call(arguments: &[Argument<'_>], call: impl FnOnce() -> cuda::Result) -> cudaError_t {
-    guard(|| cuda::blocking::wait_if_blocked(arguments), || ());
+fn cuda_call(call: impl FnOnce() -> cuda::Result) -> cudaError_t {
     cuda::status::report(guard(call, || Err(cuda_sys::cudaErrorUnknown)))
 }
 
-macro_rules! wrap {
-    (nccl_call($($arg:ident),*), $call:expr) => { nccl_call($call) };
-    (cuda_call($($arg:ident),*), $call:expr) => { cuda_call(&[$((stringify!($arg), &$arg)),*], $call) };
-}
-
 macro_rules! define_one {
-    ($wrap:ident, $name:ident($($arg:ident: $ty:ty),*) -> $ret:ty = $($path:ident)::+) => {
+    ($wrap:ident, $before:ident, $name:ident($($arg:ident: $ty:ty),*) -> $ret:ty = $($path:ident)::+) => {
         #[allow(unused_unsafe, clippy::too_many_arguments)]
         pub unsafe extern "C" fn $name($($arg: $ty),*) -> $ret {
-            // SAFETY: the implementation has the contract of the C function.
-            wrap!($wrap($($arg),*), || unsafe { $($path)::+($($arg),*) })
+            $wrap(|| {
+                let arguments = &[$((stringify!($arg), &$arg as &dyn Any)),*];
+                cuda::Call { function: stringify!($name), arguments }.$before();
+                // SAFETY: the implementation has the contract of the C function.
+                unsafe { $($path)::+($($arg),*) }
+            })
         }
     };
 }
@@ -72,9 +70,9 @@ macro_rules! define {
         extra_cuda { $($extra:ident $extra_args:tt = $extra_mod:ident::$extra_fn:ident;)* }
         special { $($special:ident $special_args:tt -> $ret:ty;)* }
     ) => {
-        $(define_one!(nccl_call, $nccl $nccl_args -> ncclResult_t = nccl::$nccl_mod::$nccl_fn);)*
-        $(define_one!(cuda_call, $cuda $cuda_args -> cudaError_t = cuda::$cuda_mod::$cuda_fn);)*
-        $(define_one!(cuda_call, $extra $extra_args -> cudaError_t = cuda::$extra_mod::$extra_fn);)*
+        $(define_one!(nccl_call, before_nccl, $nccl $nccl_args -> ncclResult_t = nccl::$nccl_mod::$nccl_fn);)*
+        $(define_one!(cuda_call, before_cuda, $cuda $cuda_args -> cudaError_t = cuda::$cuda_mod::$cuda_fn);)*
+        $(define_one!(cuda_call, before_cuda, $extra $extra_args -> cudaError_t = cuda::$extra_mod::$extra_fn);)*
 
         /// The first version that has a function, and its address.
         fn find(name: &str) -> Option<(i32, *const c_void)> {
@@ -117,6 +115,8 @@ pub(crate) fn symbol(pose: Pose, name: &CStr) -> *const c_void {
     match name.to_str().unwrap_or_default() {
         "ncclGetVersion" => version,
         "ncclGetErrorString" => string,
+        // The shared library does not export it, since it does not stand in for the driver.
+        "cuCtxGetCurrent" => cuda::context::get_current as _,
         "ncclParamDumpAll" | "ncclResetDebugInit" if pose != Pose::Latest => std::ptr::null(),
         name => match find(name) {
             Some((since, function)) if since <= pose.version() => function,

@@ -1,48 +1,35 @@
-//! The calls that [`Fault::BlockCudaCalls`](crate::Fault::BlockCudaCalls) holds up.
+//! When the faults that hold up calls begin and end.
 
-use std::any::Any;
-use std::ffi::c_int;
 use std::sync::Arc;
 
-use cuda_sys::{cudaEvent_t, cudaStream_t};
-
-use super::{Device, Stream, device, event};
+use super::Device;
 use crate::fault::any_device_blocks;
-
-/// An argument of a C function, with the name that it has in the list of functions.
-pub(crate) type Argument<'a> = (&'static str, &'a dyn Any);
-
-/// Waits while the device of a call with these arguments blocks its calls.
-#[inline]
-pub(crate) fn wait_if_blocked(arguments: &[Argument<'_>]) {
-    if any_device_blocks() {
-        let named = arguments.iter().find_map(device_named_by);
-        if let Some(device) = named.or_else(|| Device::find(device::current_ordinal())) {
-            device.faults.wait_while_calls_block();
-        }
-    }
-}
-
-fn device_named_by(&(name, value): &Argument<'_>) -> Option<Arc<Device>> {
-    if let Some(&stream) = value.downcast_ref::<cudaStream_t>() {
-        Stream::device_of(stream)
-    } else if let Some(&event) = value.downcast_ref::<cudaEvent_t>() {
-        event::device_of(event)
-    } else {
-        let ordinal = value.downcast_ref::<c_int>().filter(|_| name == "device")?;
-        Device::find(*ordinal)
-    }
-}
 
 impl Device {
     /// Ends the blocking of calls on every device of this device's machine. A communicator calls
     /// this when it raises its abort flag, since that ends the kernel that the calls wait for.
     #[cfg_attr(not(test), expect(dead_code))]
     pub fn note_abort_flag(&self) {
+        self.count_context_on_device_zero();
         if any_device_blocks() {
-            let devices = self.machine.clone().filter_map(Device::find);
-            devices.for_each(|device| device.faults.unblock_calls());
+            for device in self.devices_of_machine() {
+                device.faults.unblock_calls();
+            }
         }
+    }
+
+    /// Waits for the device as a free does, and holds up launches meanwhile if a fault says so.
+    pub(super) fn drain_for_free(&self) {
+        let blocked = match self.faults.frees_block_launches() {
+            true => self.devices_of_machine(),
+            false => Vec::new(),
+        };
+        let _holds: Vec<_> = blocked.iter().map(|d| d.faults.block_launches()).collect();
+        self.drain();
+    }
+
+    fn devices_of_machine(&self) -> Vec<Arc<Device>> {
+        self.machine.clone().filter_map(Device::find).collect()
     }
 }
 

@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use std::ffi::{c_int, c_uint};
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, RwLock, Weak};
 
 use cuda_sys::*;
 
-use super::memory::Usage;
 use super::pool::DefaultPool;
 use super::stream::Streams;
-use super::{Result, capture, put};
+use super::usage::Usage;
+use super::{Result, capture, context, put};
 use crate::Machine;
 use crate::fault::Faults;
 use crate::os::Arena;
@@ -30,6 +30,7 @@ pub(crate) struct Device {
     pub counters: Counters,
     /// A digest of the key from `ncclSetEncryption`, or 0.
     pub key: AtomicU64,
+    pub(super) has_context: AtomicBool,
     pub(super) streams: Streams,
     pub(super) usage: Mutex<Usage>,
     pub(super) default_pool: DefaultPool,
@@ -50,6 +51,7 @@ impl Device {
             faults: Faults::default(),
             counters: Counters::default(),
             key: AtomicU64::new(0),
+            has_context: AtomicBool::new(false),
             streams: Streams::default(),
             usage: Mutex::default(),
             default_pool: DefaultPool::default(),
@@ -79,6 +81,11 @@ impl Device {
     /// Its number within its machine.
     pub fn index(&self) -> usize {
         (self.ordinal - self.machine.start) as usize
+    }
+
+    /// Lets its pools give back what they keep, as CUDA does at every synchronize.
+    pub(super) fn trim_pools(&self) {
+        lock(&self.usage).trim_to_thresholds();
     }
 
     pub fn arena(&self) -> io::Result<&Arena> {
@@ -131,11 +138,18 @@ pub(crate) unsafe fn get(device: *mut c_int) -> Result {
 }
 
 pub(crate) fn set(device: c_int) -> Result {
-    // Every thread starts at 0, so it can always go back there.
-    if device != 0 {
-        Device::get(device)?;
+    if device == 0 {
+        // Every thread starts at 0, so it can always go back there.
+        context::bind_device_zero();
+        if let Some(previous) = Device::find(CURRENT.replace(0)) {
+            previous.count_context_on_device_zero();
+        }
+    } else {
+        let chosen = Device::get(device)?;
+        chosen.count_context_on_device_zero();
+        chosen.count_context();
+        CURRENT.set(device);
     }
-    CURRENT.set(device);
     Ok(())
 }
 
@@ -143,7 +157,9 @@ pub(crate) fn synchronize() -> Result {
     let device = Device::current()?;
     capture::none_on(&device)?;
     capture::unsafe_call(&device)?;
-    device.streams.synchronize()
+    let outcome = device.streams.synchronize();
+    device.trim_pools();
+    outcome
 }
 
 pub(crate) unsafe fn can_access_peer(can: *mut c_int, device: c_int, peer: c_int) -> Result {

@@ -142,7 +142,10 @@ pub(crate) fn query(event: cudaEvent_t) -> Result {
 }
 
 pub(crate) fn synchronize(event: cudaEvent_t) -> Result {
-    latest(event)?.map_or(Ok(()), |record| record.mark.synchronize())
+    let device = get(event)?.device.clone();
+    let outcome = latest(event)?.map_or(Ok(()), |record| record.mark.synchronize());
+    device.trim_pools();
+    outcome
 }
 
 pub(crate) fn stream_wait(stream: cudaStream_t, event: cudaEvent_t, flags: c_uint) -> Result {

@@ -19,6 +19,7 @@ const JUNK: usize = 4096;
 /// How long an allocation may wait for frees that are on their way down a stream.
 const PENDING_FREES: Duration = Duration::from_secs(2);
 
+#[derive(Clone)]
 pub(crate) enum Origin {
     Plain,
     /// From `ncclMemAlloc`, which windows need.
@@ -35,24 +36,6 @@ pub(crate) struct Allocation {
     len: usize,
     freed: AtomicBool,
     pub(super) reservation: OnceLock<Weak<Reservation>>,
-}
-
-/// What counts against a device's capacity.
-#[derive(Default)]
-pub(super) struct Usage {
-    device: usize,
-    pinned: usize,
-    pending_frees: usize,
-}
-
-impl Usage {
-    fn of(&mut self, origin: &Origin) -> &mut usize {
-        if matches!(origin, Origin::Pinned) {
-            &mut self.pinned
-        } else {
-            &mut self.device
-        }
-    }
 }
 
 static LIVE: RwLock<BTreeMap<usize, Arc<Allocation>>> = RwLock::new(BTreeMap::new());
@@ -96,18 +79,16 @@ impl Allocation {
         let allocation = found.ok_or(cudaErrorInvalidValue)?;
         live.remove(&ptr.addr());
         drop(live);
-        let mut usage = lock(&allocation.device.usage);
-        *usage.of(&allocation.origin) -= allocation.len;
-        usage.pending_frees += 1;
-        drop(usage);
+        lock(&allocation.device.usage).begin_free(&allocation.origin, allocation.len);
         Ok(allocation)
     }
 
     fn finish_free(self: Arc<Self>) {
         let (device, len, pinned) = (self.device.clone(), self.len, self.is_pinned());
         self.freed.store(true, SeqCst);
+        let origin = self.origin.clone();
         drop(self);
-        lock(&device.usage).pending_frees -= 1;
+        lock(&device.usage).finish_free(&origin, len);
         if pinned {
             device.counters.pinned_allocations.sub(1);
         } else {
@@ -139,15 +120,15 @@ pub(crate) unsafe fn allocate(
     if len == 0 {
         return Ok(());
     }
-    let mut usage = lock(&device.usage);
-    if device.faults.next_allocation_fails() || len > device.settings.capacity - *usage.of(&origin)
+    if device.faults.next_allocation_fails()
+        || !lock(&device.usage).allocate(&origin, len, device.settings.capacity)
     {
         return Err(cudaErrorMemoryAllocation);
     }
-    *usage.of(&origin) += len;
-    drop(usage);
     let Some(ptr) = carve(&device, len) else {
-        *lock(&device.usage).of(&origin) -= len;
+        let mut usage = lock(&device.usage);
+        usage.begin_free(&origin, len);
+        usage.finish_free(&origin, len);
         return Err(cudaErrorMemoryAllocation);
     };
     // SAFETY: the allocation is new, and at least this long.
@@ -245,7 +226,7 @@ pub(crate) fn release(ptr: *mut c_void, pinned: bool) -> Result {
         let allocation = Allocation::take(ptr, pinned)?;
         // `cudaFree` is documented not to synchronise for memory from a pool.
         if !matches!(allocation.origin, Origin::Pool(_)) {
-            allocation.device.drain();
+            allocation.device.drain_for_free();
         }
         allocation.finish_free();
     }

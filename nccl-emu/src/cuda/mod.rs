@@ -2,8 +2,10 @@
 //!
 //! An `unsafe fn` that `abi` lists has the contract of the C function that it stands for.
 
-pub(crate) mod blocking;
+mod blocking;
+mod call;
 pub(crate) mod capture;
+pub(crate) mod context;
 pub(crate) mod copy;
 pub(crate) mod device;
 pub(crate) mod event;
@@ -17,8 +19,10 @@ mod queue;
 mod reservation;
 pub(crate) mod status;
 pub(crate) mod stream;
+mod usage;
 pub(crate) mod user_object;
 
+pub(crate) use call::Call;
 pub(crate) use device::Device;
 pub(crate) use memory::{Allocation, Origin};
 pub(crate) use queue::Mark;

@@ -1,4 +1,5 @@
-//! Stream-ordered allocation. What sets a pool's memory apart is that it is closed to peers.
+//! Stream-ordered allocation. A pool's memory is closed to peers, and stays with the pool for a
+//! while after its free.
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -11,6 +12,7 @@ use super::reservation::Reservation;
 use super::{Device, Result, SendPtr, Stream, capture, put};
 use crate::handles::Handles;
 use crate::settings::MAX_DEVICES;
+use crate::sync::lock;
 
 /// The devices of its machine, by index, to which a pool has been opened.
 #[derive(Default)]
@@ -36,7 +38,7 @@ struct Pool {
     /// `None` for a default pool, which its device owns.
     owner: Option<Arc<Device>>,
     access: Arc<Access>,
-    /// Kept only to be read back.
+    /// As they were set, to be read back.
     attributes: [AtomicU64; 4],
 }
 
@@ -48,13 +50,24 @@ fn get(pool: cudaMemPool_t) -> Result<(Arc<Pool>, Arc<Device>)> {
     Ok((pool, device))
 }
 
+pub(super) fn device_of(pool: cudaMemPool_t) -> Option<Arc<Device>> {
+    POOLS.get(pool)?.device.upgrade()
+}
+
+fn expect_support(device: &Device) -> Result {
+    (device.settings.memory_pools)
+        .then_some(())
+        .ok_or(cudaErrorNotSupported)
+}
+
 fn add(device: &Arc<Device>, owner: Option<Arc<Device>>) -> cudaMemPool_t {
-    let (device, attributes) = (Arc::downgrade(device), [1, 1, 1, 0].map(AtomicU64::new));
+    let access = Arc::default();
+    lock(&device.usage).add_pool(&access);
     POOLS.insert(Arc::new(Pool {
-        device,
+        device: Arc::downgrade(device),
         owner,
-        access: Arc::default(),
-        attributes,
+        access,
+        attributes: [1, 1, 1, 0].map(AtomicU64::new),
     }))
 }
 
@@ -62,13 +75,10 @@ fn add(device: &Arc<Device>, owner: Option<Arc<Device>>) -> cudaMemPool_t {
 pub(super) struct DefaultPool(OnceLock<SendPtr<c_void>>);
 
 impl DefaultPool {
-    fn of(device: &Arc<Device>) -> cudaMemPool_t {
-        device
-            .default_pool
-            .0
-            .get_or_init(|| SendPtr(add(device, None).cast()))
-            .get()
-            .cast()
+    fn of(device: &Arc<Device>) -> Result<cudaMemPool_t> {
+        expect_support(device)?;
+        let make = || SendPtr(add(device, None).cast());
+        Ok(device.default_pool.0.get_or_init(make).get().cast())
     }
 }
 
@@ -82,7 +92,7 @@ impl Drop for DefaultPool {
 
 pub(crate) unsafe fn default(pool: *mut cudaMemPool_t, device: c_int) -> Result {
     // SAFETY: the C caller's out-pointer.
-    unsafe { put(pool, DefaultPool::of(&Device::get(device)?)) }
+    unsafe { put(pool, DefaultPool::of(&Device::get(device)?)?) }
 }
 
 pub(crate) unsafe fn create(pool: *mut cudaMemPool_t, props: *const cudaMemPoolProps) -> Result {
@@ -92,6 +102,7 @@ pub(crate) unsafe fn create(pool: *mut cudaMemPool_t, props: *const cudaMemPoolP
         return Err(cudaErrorInvalidValue);
     }
     let device = device_at(&props.location)?;
+    expect_support(&device)?;
     // SAFETY: the C caller's out-pointer.
     unsafe { put(pool, add(&device, Some(device.clone()))) }
 }
@@ -105,7 +116,9 @@ fn device_at(location: &cudaMemLocation) -> Result<Arc<Device>> {
 
 /// Its allocations stay valid until they are freed.
 pub(crate) fn destroy(handle: cudaMemPool_t) -> Result {
-    get(handle)?.0.owner.as_ref().ok_or(cudaErrorInvalidValue)?;
+    let (pool, device) = get(handle)?;
+    pool.owner.as_ref().ok_or(cudaErrorInvalidValue)?;
+    lock(&device.usage).remove_pool(&pool.access);
     POOLS.remove(handle).map(drop).ok_or(cudaErrorInvalidValue)
 }
 
@@ -143,7 +156,7 @@ pub(crate) unsafe fn set_attribute(
     which: cudaMemPoolAttr,
     value: *mut c_void,
 ) -> Result {
-    let (pool, _) = get(pool)?;
+    let (pool, device) = get(pool)?;
     let slot = attribute(&pool, which)?;
     // SAFETY: the C caller's pointer is null, or to a value of the attribute's type.
     let value = unsafe {
@@ -153,7 +166,12 @@ pub(crate) unsafe fn set_attribute(
             value.cast::<c_int>().as_ref().map(|&on| u64::from(on != 0))
         }
     };
-    slot.store(value.ok_or(cudaErrorInvalidValue)?, SeqCst);
+    let value = value.ok_or(cudaErrorInvalidValue)?;
+    slot.store(value, SeqCst);
+    if which == cudaMemPoolAttrReleaseThreshold {
+        let bytes = usize::try_from(value).unwrap_or(usize::MAX);
+        lock(&device.usage).set_release_threshold(&pool.access, bytes);
+    }
     Ok(())
 }
 
@@ -173,9 +191,10 @@ pub(crate) unsafe fn get_attribute(
     }
 }
 
-/// A pool holds no memory but that of its live allocations.
-pub(crate) fn trim_to(pool: cudaMemPool_t, _keep: usize) -> Result {
-    get(pool).map(drop)
+pub(crate) fn trim_to(pool: cudaMemPool_t, keep: usize) -> Result {
+    let (pool, device) = get(pool)?;
+    lock(&device.usage).trim(&pool.access, keep);
+    Ok(())
 }
 
 pub(crate) unsafe fn malloc_async(
@@ -188,7 +207,7 @@ pub(crate) unsafe fn malloc_async(
         malloc_from(
             out,
             len,
-            DefaultPool::of(&Stream::get(stream)?.device),
+            DefaultPool::of(&Stream::get(stream)?.device)?,
             stream,
         )
     }

@@ -12,6 +12,7 @@ const CUDA_VERSION: c_int = 12090;
 /// Each attribute's value, and its offset in the `cudaDeviceProp` of CUDA 12 and of CUDA 13.
 fn attributes(device: &Device) -> [(cudaDeviceAttr, c_int, [usize; 2]); 17] {
     let (domain, bus) = pci_address(device);
+    let pools = c_int::from(device.settings.memory_pools);
     [
         (cudaDevAttrWarpSize, 32, [308, 308]),
         (cudaDevAttrMaxThreadsPerBlock, 1024, [320, 320]),
@@ -29,7 +30,7 @@ fn attributes(device: &Device) -> [(cudaDeviceAttr, c_int, [usize; 2]); 17] {
         (cudaDevAttrPciDeviceId, 0, [588, 572]),
         (cudaDevAttrPciDomainId, domain, [592, 576]),
         (cudaDevAttrUnifiedAddressing, 1, [604, 588]),
-        (cudaDevAttrMemoryPoolsSupported, 1, [744, 720]),
+        (cudaDevAttrMemoryPoolsSupported, pools, [744, 720]),
     ]
 }
 

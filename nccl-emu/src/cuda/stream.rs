@@ -258,7 +258,10 @@ pub(crate) fn destroy(stream: cudaStream_t) -> Result {
 }
 
 pub(crate) fn synchronize(stream: cudaStream_t) -> Result {
-    Stream::get(stream)?.end()?.synchronize()
+    let stream = Stream::get(stream)?;
+    let outcome = stream.end()?.synchronize();
+    stream.device.trim_pools();
+    outcome
 }
 
 pub(crate) fn query(stream: cudaStream_t) -> Result {

@@ -176,3 +176,40 @@ fn cuda_calls_on_one_device_block_until_the_faults_are_cleared() {
         machine.clear_faults();
     });
 }
+
+#[test]
+fn a_free_that_waits_for_its_device_holds_up_launches_on_the_others() {
+    let machine = checking(2);
+    let ranks = connected(&machine);
+    let (buffer, mut pinned) = (ranks[1].buffer(&[1]), null_mut());
+    select(&machine, 0);
+    ok!(cuda!(cudaMallocHost(&mut pinned, 8)));
+    let pinned = pinned as usize;
+    machine.inject(0, Fault::FreesBlockLaunches).unwrap();
+    thread::scope(|scope| {
+        let gate = Gate::on(ranks[0].stream);
+        scope.spawn(|| ok!(cuda!(cudaFreeHost(pinned as *mut c_void))));
+        // Nothing shows when the free begins to wait, so empty ops are launched until one hangs.
+        let mut launches = Vec::new();
+        eventually(|| {
+            let launch = scope.spawn(|| {
+                let (rank, buffer) = (&ranks[1], &buffer);
+                let ptr = buffer.ptr;
+                nccl!(ncclAllReduce(
+                    ptr,
+                    ptr,
+                    0,
+                    ncclInt32,
+                    ncclSum,
+                    rank.comm,
+                    rank.stream
+                ))
+            });
+            thread::sleep(Duration::from_millis(160));
+            launches.push(launch);
+            launches.iter().any(|launch| !launch.is_finished())
+        });
+        drop(gate);
+    });
+    assert_eq!(machine.stats().pinned_allocations, 0);
+}

@@ -38,7 +38,7 @@ fn the_capacity_bounds_device_and_pinned_memory_separately() {
     ok!(cuda!(cudaFree(device)));
     assert_eq!(cuda!(cudaFree(device)), cudaErrorInvalidValue);
     let mut nothing_left = nccl_emu::Stats::default();
-    nothing_left.objects_made = 2;
+    (nothing_left.objects_made, nothing_left.contexts) = (2, 1);
     assert_eq!(machine.stats(), nothing_left);
 }
 
@@ -236,4 +236,67 @@ fn copies_of_registered_host_memory_do_not_wait_for_their_stream() {
         cudaErrorHostMemoryNotRegistered
     );
     assert_eq!(machine.stats().pinned_allocations, 0);
+}
+
+#[test]
+fn a_pool_keeps_freed_memory_until_a_trim_or_a_synchronize() {
+    let machine = builder(1).capacity(4096).build().unwrap();
+    select(&machine, 0);
+    let (stream, mut pool) = (new_stream(), null_mut());
+    ok!(cuda!(cudaDeviceGetMemPool(
+        &mut pool,
+        machine.ordinals().start
+    )));
+    let free_bytes = || {
+        let (mut free, mut total) = (0, 0);
+        ok!(cuda!(cudaMemGetInfo(&mut free, &mut total)));
+        free
+    };
+    let allocate_and_free = || {
+        let mut ptr = null_mut();
+        ok!(cuda!(cudaMallocAsync(&mut ptr, 3000, stream)));
+        ok!(cuda!(cudaFreeAsync(ptr, stream)));
+    };
+
+    let gate = Gate::on(stream);
+    allocate_and_free();
+    ok!(cuda!(cudaMemPoolTrimTo(pool, 0)));
+    assert_eq!(free_bytes(), 1096, "the free has not run");
+    drop(gate);
+    eventually(|| !is_busy(stream));
+    assert_eq!(
+        cuda!(cudaMalloc(&mut null_mut(), 3000)),
+        cudaErrorMemoryAllocation
+    );
+    ok!(cuda!(cudaMemPoolTrimTo(pool, 1000)));
+    assert_eq!(free_bytes(), 3096);
+
+    for (mut threshold, expected) in [(u64::MAX, 1096), (0, 4096)] {
+        let value = (&raw mut threshold).cast();
+        ok!(cuda!(cudaMemPoolSetAttribute(
+            pool,
+            cudaMemPoolAttrReleaseThreshold,
+            value
+        )));
+        allocate_and_free();
+        ok!(cuda!(cudaStreamSynchronize(stream)));
+        assert_eq!(free_bytes(), expected);
+    }
+}
+
+#[test]
+fn a_device_without_memory_pools_says_so_and_refuses_them() {
+    let machine = builder(1).memory_pools(false).build().unwrap();
+    select(&machine, 0);
+    let (device, mut supported) = (machine.ordinals().start, 1);
+    ok!(cuda!(cudaDeviceGetAttribute(
+        &mut supported,
+        cudaDevAttrMemoryPoolsSupported,
+        device
+    )));
+    assert_eq!(supported, 0);
+    assert_eq!(
+        cuda!(cudaMallocAsync(&mut null_mut(), 1, new_stream())),
+        cudaErrorNotSupported
+    );
 }

@@ -149,3 +149,30 @@ fn threads_that_share_a_stream_keep_their_own_order() {
         assert!(receiver.into_iter().eq(0..500));
     });
 }
+
+#[test]
+fn a_thread_that_has_chosen_no_device_makes_a_context_on_the_first() {
+    let contexts_after = |work: fn(c_int, cudaEvent_t)| {
+        let machine = checking(3);
+        select(&machine, 2);
+        let (device, event) = (machine.ordinals().start + 2, new_event() as usize);
+        in_parallel([()], |()| work(device, event as cudaEvent_t));
+        machine.stats().contexts
+    };
+    let query_on_its_device = |device, event| {
+        ok!(cuda!(cudaGetDevice(&mut 0)));
+        ok!(cuda!(cudaSetDevice(device)));
+        ok!(cuda!(cudaEventQuery(event)));
+    };
+    assert_eq!(contexts_after(query_on_its_device), 1);
+    assert_eq!(
+        contexts_after(|_, event| ok!(cuda!(cudaEventQuery(event)))),
+        2
+    );
+    let there_and_back = |device, _| {
+        [device, 0]
+            .into_iter()
+            .for_each(|to| ok!(cuda!(cudaSetDevice(to))))
+    };
+    assert_eq!(contexts_after(there_and_back), 2);
+}
