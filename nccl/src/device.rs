@@ -9,6 +9,7 @@ use crate::memory::{HostPool, Pool};
 use crate::native::{Context, Libs, cuda};
 use crate::stream::Registry;
 use crate::sync::{Mutex, lock};
+use crate::watchdog::Watchdog;
 use crate::{Result, Runtime, UniqueId};
 
 /// One GPU of a [`Runtime`]. Clones are cheap and equal.
@@ -26,7 +27,8 @@ pub struct DeviceMemory {
 }
 
 impl DeviceMemory {
-    /// The bytes that nobody has allocated. What a memory pool keeps for reuse is not free.
+    /// The bytes that nobody has allocated. What a memory pool keeps for reuse is not free until
+    /// [`Device::trim_pool`].
     pub fn free(self) -> usize {
         self.free
     }
@@ -49,10 +51,10 @@ pub(crate) struct DeviceState {
 }
 
 impl DeviceState {
-    pub fn new(libs: Arc<Libs>, ordinal: c_int, index: usize) -> Self {
+    pub fn new(libs: Arc<Libs>, watchdog: Arc<Watchdog>, ordinal: c_int, index: usize) -> Self {
         let context = Arc::new(Context::new(libs, ordinal, index));
         Self {
-            host_pool: HostPool::new(context.clone()),
+            host_pool: HostPool::new(context.clone(), watchdog),
             context,
             pool: OnceCell::new(),
             streams: Registry::default(),
@@ -78,9 +80,9 @@ impl Device {
 
     /// Makes this the calling thread's current device.
     ///
-    /// No call needs it: each switches to its device and back. But call it on a thread that serves
-    /// one device. It saves those switches, and CUDA starts every thread on device 0, so switching
-    /// back would make a context on that GPU in every process of the job.
+    /// No call needs it. A thread that has no CUDA context yet keeps the device of its first call,
+    /// and on any other thread a call switches to its device and back. So this only saves those
+    /// switches, on a thread that has worked with another device before.
     ///
     /// # Errors
     ///

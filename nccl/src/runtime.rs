@@ -9,7 +9,7 @@ use nccl_sys::ncclUniqueId;
 use once_cell::sync::OnceCell;
 
 use crate::device::DeviceState;
-use crate::native::{Libs, Origin, cuda, cuda_release, nccl};
+use crate::native::{Libs, Origin, cuda, cuda_release, hook_exit, nccl};
 use crate::settings::{self, Encryption};
 use crate::sync::Mutex;
 use crate::watchdog::Watchdog;
@@ -140,13 +140,18 @@ impl Runtime {
                 cuda: cuda.path().to_owned(),
             };
             // SAFETY: a `Library` holds its library's own functions, and is never unloaded.
-            let libs = unsafe { start(nccl.api().clone(), |name| cuda.symbol(name), origin) }?;
+            let mut libs = unsafe { start(nccl.api().clone(), |name| cuda.symbol(name), origin) }?;
             let mut count = 0;
             // SAFETY: the out-pointer is valid.
             unsafe { cuda!(libs, cudaGetDeviceCount(&mut count)) }?;
             if count < 1 {
                 return Err(unavailable("no GPU is visible; check CUDA_VISIBLE_DEVICES"));
             }
+            // That call has started cudart, which has loaded the driver and may have added an exit
+            // handler.
+            // SAFETY: the driver's functions are as cuda.h declares them, and it is never unloaded.
+            unsafe { libs.find_driver(cuda_sys::loader::resident_driver_symbol) };
+            hook_exit();
             Ok(Self::new(libs, 0..count))
         };
         open().map_err(|error| {
@@ -163,16 +168,18 @@ impl Runtime {
     }
 
     fn new(libs: Libs, ordinals: Range<c_int>) -> Self {
-        let libs = Arc::new(libs);
+        let (libs, watchdog) = (Arc::new(libs), Arc::<Watchdog>::default());
         let devices = ordinals
             .zip(0..)
-            .map(|(ordinal, index)| DeviceState::new(libs.clone(), ordinal, index))
+            .map(|(ordinal, index)| {
+                DeviceState::new(libs.clone(), watchdog.clone(), ordinal, index)
+            })
             .collect();
         Self(Arc::new(RuntimeState {
             libs,
             devices,
             peers: Mutex::default(),
-            watchdog: Arc::default(),
+            watchdog,
             kernels: kernel::Table::default(),
             encryption: Encryption::default(),
         }))

@@ -1,5 +1,7 @@
 //! Memory is used and freed in the order of its stream, with streams held busy to prove it.
 
+mod host;
+
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
@@ -7,7 +9,7 @@ use std::time::Duration;
 use nccl::ErrorKind::{InvalidArgument, OutOfMemory};
 use nccl::ReduceOp::Sum;
 use nccl::emu::{Fault, Machine};
-use nccl::{Config, DeviceBuffer, PinnedBuffer, Stream};
+use nccl::{Config, DeviceBuffer, PinnedBuffer, Runtime, Stream};
 use nccl_workspace::{Rig, eventually, expect_error};
 
 /// Long enough for work that is wrongly not held back to run.
@@ -89,6 +91,31 @@ fn an_allocation_that_is_too_large_is_out_of_memory_at_once() {
     );
     drop(busy);
     rig.assert_works(&rig.comms);
+}
+
+/// A device of 64 MiB, whose pool keeps the 48 MiB of a dropped buffer.
+fn stream_after_a_large_drop() -> Stream {
+    let machine = Machine::builder(1).capacity(64 << 20).build().unwrap();
+    let stream = Stream::new(&Runtime::on_emulator(&machine).unwrap().devices()[0]).unwrap();
+    drop(DeviceBuffer::<u8>::zeros(&stream, 48 << 20).unwrap());
+    stream.synchronize().unwrap();
+    stream
+}
+
+#[test]
+fn a_trim_gives_the_memory_of_dropped_buffers_back_to_the_device() {
+    let stream = stream_after_a_large_drop();
+    let live = DeviceBuffer::from_slice(&stream, &[7u8; 1024]).unwrap();
+    let free = || stream.device().memory().unwrap().free();
+    assert_eq!(free(), 16 << 20);
+    stream.device().trim_pool().unwrap();
+    assert_eq!(free(), (64 << 20) - 1024);
+    assert_eq!(live.to_vec().unwrap(), [7; 1024]);
+}
+
+#[test]
+fn a_registrable_buffer_can_have_the_memory_that_the_pool_keeps() {
+    DeviceBuffer::<u8>::registrable(&stream_after_a_large_drop(), 48 << 20).unwrap();
 }
 
 #[test]

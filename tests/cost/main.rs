@@ -69,6 +69,14 @@ fn an_enqueue_allocates_nothing_and_calls_cudart_at_most_once() {
 }
 
 #[test]
+fn a_rank_on_another_gpu_is_as_cheap_without_making_it_current() {
+    let rig = Rig::on(2);
+    let mut buffer = rig.buffer();
+    let enqueue = || rig.comm.all_reduce_in_place(&mut buffer, Sum).enqueue();
+    expect_cheap(&rig, 1, enqueue, || ());
+}
+
+#[test]
 fn an_enqueue_after_a_synchronize_is_as_cheap() {
     let rig = Rig::new();
     let (src, mut dst) = (rig.buffer(), rig.buffer());

@@ -30,7 +30,7 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
-/// Rank 0 of 2, on the thread's current device.
+/// Rank 0 of 2.
 pub struct Rig {
     pub comm: Communicator,
     pub stream: Stream,
@@ -57,10 +57,17 @@ impl Rig {
     }
 
     pub fn new() -> Self {
+        Self::on(0)
+    }
+
+    pub fn on(ordinal: usize) -> Self {
         let (libnccl, libcudart) = (Self::libnccl(), Mock::cudart().build());
         // SAFETY: the mocks behave as the libraries do, for what is asked of them here.
         let runtime = unsafe { Runtime::load(&libnccl, &libcudart) }.unwrap();
-        let (device, id) = (runtime.device(0).unwrap(), runtime.unique_id().unwrap());
+        let (device, id) = (
+            runtime.device(ordinal).unwrap(),
+            runtime.unique_id().unwrap(),
+        );
         Self {
             comm: Communicator::init(&device, &id, 0, 2, &Config::default()).unwrap(),
             stream: Stream::new(&device).unwrap(),

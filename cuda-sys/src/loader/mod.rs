@@ -3,9 +3,10 @@
 
 mod module;
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_void};
 use std::fmt;
 use std::path::Path;
+use std::ptr;
 
 pub use crate::driver::ask_driver;
 pub use module::Module;
@@ -110,6 +111,17 @@ pub unsafe fn search(component: Component) -> Result<Module, LoadError> {
     Err(LoadError(format!(
         "cannot load {library}: {tried}; install it or set {variable} to its path"
     )))
+}
+
+/// The address of a function of NVIDIA's driver, if the process has loaded the driver, or else null.
+/// The CUDA runtime loads it during its first call that concerns a device.
+pub fn resident_driver_symbol(name: &CStr) -> *const c_void {
+    let file = if cfg!(windows) {
+        "nvcuda.dll"
+    } else {
+        "libcuda.so.1"
+    };
+    Module::resident(&[file], name).map_or(ptr::null(), |driver| driver.symbol(name))
 }
 
 /// The file names to look for everywhere, then those to settle for.

@@ -52,7 +52,7 @@ impl<T: Element> PinnedBuffer<T> {
         self.finish(Event::wait)?;
         // SAFETY: the block holds `len` initialised elements and no transfer is pending. None can
         // start while the borrow lasts.
-        Ok(unsafe { slice::from_raw_parts_mut(self.block.ptr.0.cast(), self.len) })
+        Ok(unsafe { slice::from_raw_parts_mut(self.block.region.ptr.0.cast(), self.len) })
     }
 }
 
@@ -71,8 +71,8 @@ impl<T: AnyElement> PinnedBuffer<T> {
     fn zeroed(device: &Device, tag: T::Tag, len: usize) -> Result<Self> {
         let bytes = transfer::bytes_of(T::type_of(tag), len)?;
         let block = device.state().host_pool.allocate(bytes)?;
-        // SAFETY: the block is new and that large.
-        unsafe { block.ptr.0.write_bytes(0, bytes) };
+        // SAFETY: the block is idle and at least that large.
+        unsafe { block.region.ptr.0.write_bytes(0, bytes) };
         Ok(Self {
             block,
             len,
@@ -114,7 +114,8 @@ impl<T: AnyElement> PinnedBuffer<T> {
             .map_or(Ok(true), |last| last.marker().is_reached())?;
         self.chain(src.stream(), !ended)?;
         // SAFETY: the lengths are equal, the copy is chained, and `wait` waits for it.
-        self.last = Some(unsafe { transfer::device_to_block(src.as_bytes(), &mut self.block) }?);
+        self.last =
+            Some(unsafe { transfer::device_to_block(src.as_bytes(), &mut self.block.region) }?);
         Ok(())
     }
 
@@ -130,7 +131,8 @@ impl<T: AnyElement> PinnedBuffer<T> {
         expect_equal_lengths(self.len, dst.len())?;
         self.chain(dst.stream(), true)?;
         // SAFETY: as in `download`.
-        self.last = Some(unsafe { transfer::block_to_device(&mut self.block, dst.as_bytes()) }?);
+        self.last =
+            Some(unsafe { transfer::block_to_device(&mut self.block.region, dst.as_bytes()) }?);
         Ok(())
     }
 
@@ -143,7 +145,7 @@ impl<T: AnyElement> PinnedBuffer<T> {
         self.finish(Event::wait)?;
         let bytes = self.len * self.data_type().size();
         // SAFETY: as in `wait`, and any bytes are valid elements.
-        Ok(unsafe { slice::from_raw_parts_mut(self.block.ptr.0, bytes) })
+        Ok(unsafe { slice::from_raw_parts_mut(self.block.region.ptr.0, bytes) })
     }
 
     /// Waits until failed transfers have ended, then clears the failure, as [`Stream::recover`]
@@ -175,7 +177,7 @@ impl<T: AnyElement> PinnedBuffer<T> {
 
     fn last(&self) -> Result<Option<&Event>> {
         self.device.context().libs.epoch.check()?;
-        match self.block.usage {
+        match self.block.region.usage {
             Usage::Unknown => Err(Error::new(
                 ErrorKind::Cuda,
                 "the pinned buffer is lost: the end of a transfer could not be recorded",

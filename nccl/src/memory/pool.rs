@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use cuda_sys::{cudaMemAccessDesc, cudaMemAccessFlagsProtReadWrite, cudaMemAllocationTypePinned};
 use cuda_sys::{
-    cudaMemLocation, cudaMemLocationTypeDevice, cudaMemPool_t, cudaMemPoolProps,
-    cudaMemPoolReuseAllowInternalDependencies, cudaStream_t,
+    cudaDevAttrMemoryPoolsSupported, cudaMemLocation, cudaMemLocationTypeDevice, cudaMemPool_t,
+    cudaMemPoolProps, cudaMemPoolReuseAllowInternalDependencies, cudaStream_t,
 };
+use cuda_sys::{cudaMemAccessDesc, cudaMemAccessFlagsProtReadWrite, cudaMemAllocationTypePinned};
 
 use crate::native::{Context, Ptr, cuda};
 use crate::sync::lock;
@@ -20,7 +20,8 @@ use crate::{Device, Error, ErrorKind, Result};
 /// A device's private pool, so that the settings of a framework's pool stay its own.
 pub(crate) struct Pool {
     context: Arc<Context>,
-    raw: Ptr<cudaMemPool_t>,
+    /// `None` if the device has no memory pools. It can still run collectives on other memory.
+    raw: Option<Ptr<cudaMemPool_t>>,
     /// All the device's memory, in bytes.
     capacity: usize,
     /// Peers are let into the device's current pool as well.
@@ -32,23 +33,24 @@ impl Pool {
         let context = device.context();
         device.state().pool.get_or_try_init(|| {
             let _entered = context.enter()?;
-            let (mut free, mut capacity, mut raw) = (0, 0, ptr::null_mut());
+            let mut pool = Self {
+                context: context.clone(),
+                raw: None,
+                capacity: device.memory()?.total(),
+                shares_current: AtomicBool::new(false),
+            };
+            let mut raw = ptr::null_mut();
             let props = cudaMemPoolProps {
                 allocType: cudaMemAllocationTypePinned,
                 location: location(context),
                 ..Default::default()
             };
-            // SAFETY: all pointers are valid.
-            unsafe {
-                cuda!(context.libs, cudaMemGetInfo(&mut free, &mut capacity))?;
-                cuda!(context.libs, cudaMemPoolCreate(&mut raw, &props))?;
+            // SAFETY: both pointers are valid.
+            match unsafe { cuda!(context.libs, cudaMemPoolCreate(&mut raw, &props)) } {
+                Ok(()) => pool.raw = Some(Ptr(raw)),
+                Err(_) if lacks_pools(context) => return Ok(pool),
+                Err(error) => return Err(error),
             }
-            let pool = Self {
-                context: context.clone(),
-                raw: Ptr(raw),
-                capacity,
-                shares_current: AtomicBool::new(false),
-            };
             // Else an allocation may wait for a free on another stream, unseen and with no deadline.
             let (attribute, mut off) = (cudaMemPoolReuseAllowInternalDependencies, 0 as c_int);
             // SAFETY: the pool is live, and this attribute is an `int`.
@@ -62,8 +64,16 @@ impl Pool {
         })
     }
 
+    /// Prepares for an allocation by another allocator, which cannot have what this pool keeps.
     /// Refuses at once what can never fit.
     pub(super) fn expect_room(&self, bytes: usize) -> Result<()> {
+        self.expect_capacity(bytes)?;
+        // The allocation may fit all the same.
+        let _ = self.trim();
+        Ok(())
+    }
+
+    fn expect_capacity(&self, bytes: usize) -> Result<()> {
         if bytes <= self.capacity {
             return Ok(());
         }
@@ -73,25 +83,60 @@ impl Pool {
 
     /// # Safety
     ///
-    /// `stream` must be a live stream of the pool's device.
+    /// `stream` must be a live stream of the pool's device, and that device must be current.
     pub(super) unsafe fn allocate(&self, bytes: usize, stream: cudaStream_t) -> Result<*mut u8> {
-        self.expect_room(bytes)?;
-        let mut ptr = ptr::null_mut();
-        // SAFETY: the pool and the stream are live, and the out-pointer is valid.
-        unsafe {
-            cuda!(
-                self.context.libs,
-                cudaMallocFromPoolAsync(&mut ptr, bytes, self.raw.0, stream)
-            )
-        }?;
-        Ok(ptr.cast())
+        let raw = self.raw.ok_or_else(|| {
+            let message = "the device has no memory pools (cudaDevAttrMemoryPoolsSupported is 0), as on some virtual GPUs. \
+                 Use DeviceBuffer::registrable, or pass memory of your own";
+            Error::new(ErrorKind::Unsupported, message)
+        })?;
+        self.expect_capacity(bytes)?;
+        let attempt = || {
+            let mut ptr = ptr::null_mut();
+            // SAFETY: the pool and the stream are live, and the out-pointer is valid.
+            unsafe {
+                cuda!(
+                    self.context.libs,
+                    cudaMallocFromPoolAsync(&mut ptr, bytes, raw.0, stream)
+                )
+            }
+            .map(|()| ptr.cast())
+        };
+        attempt().or_else(|error| match error.kind() {
+            // What the pool keeps may be in pieces that are too small.
+            ErrorKind::OutOfMemory if matches!(self.trim_if_short_of(bytes), Ok(true)) => attempt(),
+            _ => Err(error),
+        })
+    }
+
+    /// Returns whether it trimmed. The device must be current.
+    fn trim_if_short_of(&self, bytes: usize) -> Result<bool> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the out-pointers are valid.
+        unsafe { cuda!(self.context.libs, cudaMemGetInfo(&mut free, &mut total)) }?;
+        if free >= bytes {
+            return Ok(false);
+        }
+        self.trim().map(|()| true)
+    }
+
+    fn trim(&self) -> Result<()> {
+        self.context.ensure_context()?;
+        // SAFETY: the pool is live.
+        self.raw.map_or(Ok(()), |raw| unsafe {
+            cuda!(self.context.libs, cudaMemPoolTrimTo(raw.0, 0))
+        })
     }
 
     fn open_to(&self, peer: &Context) -> Result<()> {
+        let Some(raw) = self.raw else {
+            return Ok(());
+        };
+        self.context.ensure_context()?;
         if self.shares_current.load(Acquire) {
             self.grant(self.current()?, peer)?;
         }
-        self.grant(self.raw.0, peer)
+        self.grant(raw.0, peer)
     }
 
     /// The pool that frameworks allocate from. It is not kept, since its owner may destroy it.
@@ -132,12 +177,26 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        if self.context.libs.epoch.is_current() {
+        if let Some(raw) = self.raw
+            && self.context.ensure_context().is_ok()
+        {
             // SAFETY: every allocation holds the runtime, so all are freed or queued to be, and
             // CUDA keeps the pool until they are.
-            let _ = unsafe { cuda!(self.context.libs, cudaMemPoolDestroy(self.raw.0)) };
+            let _ = unsafe { cuda!(self.context.libs, cudaMemPoolDestroy(raw.0)) };
         }
     }
+}
+
+fn lacks_pools(context: &Context) -> bool {
+    let (attribute, mut supported) = (cudaDevAttrMemoryPoolsSupported, 1);
+    // SAFETY: the out-pointer is valid.
+    let asked = unsafe {
+        cuda!(
+            context.libs,
+            cudaDeviceGetAttribute(&mut supported, attribute, context.ordinal)
+        )
+    };
+    asked.is_ok() && supported == 0
 }
 
 fn location(context: &Context) -> cudaMemLocation {
@@ -164,6 +223,32 @@ pub(crate) fn open_pool_to_peers(device: &Device) -> Result<()> {
 }
 
 impl Device {
+    /// Gives the memory of dropped [`DeviceBuffer`](crate::DeviceBuffer)s back to the device, so that
+    /// other allocators and other processes can have it. Until then the crate's pool keeps that
+    /// memory for new buffers.
+    ///
+    /// It does not wait. A buffer is freed in the order of its stream, so
+    /// [`synchronize`](crate::Stream::synchronize) that stream first.
+    ///
+    /// ```
+    /// # use nccl::{DeviceBuffer, Runtime, Stream};
+    /// # let device = Runtime::emulated(1)?.device(0)?;
+    /// let stream = Stream::new(&device)?;
+    /// drop(DeviceBuffer::<u8>::zeros(&stream, 1 << 20)?);
+    /// stream.synchronize()?;
+    /// device.trim_pool()?;
+    /// # Ok::<(), nccl::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// CUDA's own error.
+    #[doc(alias = "cudaMemPoolTrimTo", alias = "empty_cache")]
+    pub fn trim_pool(&self) -> Result<()> {
+        self.context().libs.epoch.check()?;
+        self.state().pool.get().map_or(Ok(()), Pool::trim)
+    }
+
     /// Opens the device's current memory pool, from which `cudaMallocAsync` and `cuMemAllocAsync`
     /// allocate, to the other devices that have a rank in this process, now or later.
     ///
@@ -179,9 +264,10 @@ impl Device {
     pub fn share_pool_with_peers(&self) -> Result<()> {
         self.context().libs.epoch.check()?;
         let pool = Pool::of(self)?;
-        if pool.shares_current.load(Acquire) {
+        if pool.raw.is_none() || pool.shares_current.load(Acquire) {
             return Ok(());
         }
+        self.context().ensure_context()?;
         let peers = lock(&self.runtime().0.peers);
         if peers.contains(&self.ordinal()) {
             for &ordinal in peers.iter().filter(|&&peer| peer != self.ordinal()) {

@@ -26,16 +26,19 @@ impl Reaper {
         })
     }
 
-    /// Has `disposal` tried until it returns `true`.
-    pub fn push(self: &Arc<Self>, disposal: impl FnMut(&Context) -> bool + Send + 'static) {
+    /// Has `disposal` tried until it returns `true`. Returns `false` if it is dropped untried, as the
+    /// process is ending or the thread cannot start.
+    pub fn push(self: &Arc<Self>, disposal: impl FnMut(&Context) -> bool + Send + 'static) -> bool {
         if !self.context.libs.epoch.is_current() {
-            return;
+            return false;
         }
         let mut queue = lock(&self.queue);
         let reaper = self.clone();
-        if queue.is_some() || spawn("nccl-free", move || reaper.run()).is_ok() {
+        let runs = queue.is_some() || spawn("nccl-free", move || reaper.run()).is_ok();
+        if runs {
             queue.get_or_insert_default().push(Box::new(disposal));
         }
+        runs
     }
 
     pub fn is_idle(&self) -> bool {
@@ -43,7 +46,10 @@ impl Reaper {
     }
 
     fn run(&self) {
-        let _ = self.context.adopt_thread();
+        let epoch = self.context.libs.epoch;
+        if let Some(_exit) = epoch.delay_exit() {
+            let _ = self.context.adopt_thread();
+        }
         let mut doomed = Vec::new();
         loop {
             let mut queue = lock(&self.queue);
@@ -53,8 +59,11 @@ impl Reaper {
                 return;
             }
             drop(queue);
-            let epoch = self.context.libs.epoch;
-            doomed.retain_mut(|dispose| epoch.is_current() && !dispose(&self.context));
+            let exit = epoch.delay_exit();
+            doomed.retain_mut(|dispose| {
+                exit.is_some() && epoch.is_current() && !dispose(&self.context)
+            });
+            drop(exit);
             if !doomed.is_empty() {
                 thread::sleep(Duration::from_millis(10));
             }

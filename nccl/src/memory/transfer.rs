@@ -7,16 +7,13 @@ use cuda_sys::{
     cudaMemcpyDeviceToDevice, cudaMemcpyDeviceToHost, cudaMemcpyHostToDevice, cudaMemcpyKind,
 };
 
-use super::host::{Block, Usage};
+use super::host::{Region, STAGE_BYTES, Usage};
 use crate::element::as_bytes;
 use crate::native::cuda;
 use crate::{
     AnyElement, DataType, DeviceSlice, DeviceSliceMut, Dyn, DynSliceMut, Element, Error, ErrorKind,
     Event, Result, Stream,
 };
-
-/// The most bytes staged at a time.
-const STAGE_BYTES: usize = 8 << 20;
 
 /// The bytes that `len` elements take, if that fits an address space.
 pub(super) fn bytes_of(data_type: DataType, len: usize) -> Result<usize> {
@@ -78,7 +75,7 @@ unsafe fn copy(
 ///
 /// As for `copy`, with `block` as one of the ranges.
 unsafe fn copy_with(
-    block: &mut Block,
+    block: &mut Region,
     stream: &Stream,
     (dst, src, bytes): (*mut u8, *const u8, usize),
     kind: cudaMemcpyKind,
@@ -97,7 +94,7 @@ unsafe fn copy_with(
 /// must leave it alone until the event is reached.
 pub(super) unsafe fn device_to_block<T: Element>(
     src: DeviceSlice<'_, T>,
-    block: &mut Block,
+    block: &mut Region,
 ) -> Result<Event> {
     let ranges = (block.ptr.0, src.as_ptr().cast(), src.len() * size_of::<T>());
     // SAFETY: the view may be read on its stream, and the caller vouches for the block.
@@ -108,7 +105,7 @@ pub(super) unsafe fn device_to_block<T: Element>(
 ///
 /// As for `device_to_block`.
 pub(super) unsafe fn block_to_device<T: Element>(
-    block: &mut Block,
+    block: &mut Region,
     mut dst: DeviceSliceMut<'_, T>,
 ) -> Result<Event> {
     let ranges = (
@@ -150,14 +147,13 @@ pub(super) fn upload<T: Element>(src: &[T], dst: DeviceSliceMut<'_, T>) -> Resul
     let step = STAGE_BYTES / size_of::<T>();
     for (src, dst) in src.chunks(step).zip(dst.chunks(step)) {
         let src = as_bytes(src);
-        let mut block = pool.take(src.len())?;
-        // SAFETY: the block is idle and large enough, and `take` hands it out again only once the
-        // copy has run.
+        let mut piece = pool.stage(src.len())?;
+        // SAFETY: the piece is idle and large enough, and is handed out again only once the copy
+        // has run.
         unsafe {
-            ptr::copy_nonoverlapping(src.as_ptr(), block.ptr.0, src.len());
-            block_to_device(&mut block, dst)?;
+            ptr::copy_nonoverlapping(src.as_ptr(), piece.region.ptr.0, src.len());
+            block_to_device(&mut piece.region, dst)?;
         }
-        pool.keep(block);
     }
     Ok(())
 }
@@ -175,14 +171,17 @@ pub(super) fn download<T: Element>(src: DeviceSlice<'_, T>) -> Result<Vec<T>> {
     let pool = &src.stream().device().state().host_pool;
     while values.len() < src.len() {
         let count = (src.len() - values.len()).min(STAGE_BYTES / size_of::<T>());
-        let mut block = pool.take(count * size_of::<T>())?;
-        // SAFETY: the block is idle, aligned and large enough. It is read only after the copy has
+        let mut piece = pool.stage(count * size_of::<T>())?;
+        // SAFETY: the piece is idle, aligned and large enough. It is read only after the copy has
         // filled it, and any bits are valid elements.
         unsafe {
-            device_to_block(src.slice(values.len()..values.len() + count), &mut block)?.wait()?;
-            values.extend_from_slice(std::slice::from_raw_parts(block.ptr.0.cast(), count));
+            device_to_block(
+                src.slice(values.len()..values.len() + count),
+                &mut piece.region,
+            )?
+            .wait()?;
+            values.extend_from_slice(std::slice::from_raw_parts(piece.region.ptr.0.cast(), count));
         }
-        pool.keep(block);
     }
     Ok(values)
 }

@@ -1,11 +1,21 @@
+//! A thread's current device. CUDA starts every thread on device 0 with no context. Most calls on
+//! such a thread, and `cudaSetDevice(0)` on any, make a context on that GPU, which takes hundreds of
+//! megabytes. So such a thread is given the device that it works with, and is not switched back.
+
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::Arc;
 
 use cuda_sys::{cudaEvent_t, cudaStreamCaptureModeRelaxed};
 
 use super::{Libs, Ptr, cuda};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, lock};
 use crate::{Error, Result};
+
+thread_local! {
+    /// Whether this crate has made device 0 current here. It is all that is known without a driver.
+    static CHOSE_DEVICE_ZERO: Cell<bool> = const { Cell::new(false) };
+}
 
 /// What it takes to make calls on one device.
 pub(crate) struct Context {
@@ -27,25 +37,60 @@ impl Context {
         }
     }
 
-    /// Makes this device current until the guard drops.
+    /// Makes this device current until the guard drops. A thread that had no context keeps it.
     pub fn enter(&self) -> Result<Entered<'_>> {
-        self.libs.epoch.check()?;
-        let mut previous = 0;
-        // SAFETY: the out-pointer is valid.
-        unsafe { cuda!(self.libs, cudaGetDevice(&mut previous)) }?;
+        let current = self.current_device()?;
+        let keeps_this = current == self.ordinal || !self.is_chosen(current);
         let mut entered = Entered {
             libs: &self.libs,
-            previous,
-            current: Some(previous),
+            previous: if keeps_this { self.ordinal } else { current },
+            current: Some(current),
         };
         entered.switch_to(self)?;
         Ok(entered)
     }
 
+    /// Makes this device current if the thread has no context. It goes before a call that works
+    /// whichever device is current, such as an event's query.
+    pub fn ensure_context(&self) -> Result<()> {
+        if self.ordinal == 0 || self.is_chosen(self.current_device()?) {
+            return self.libs.epoch.check();
+        }
+        self.make_current()
+    }
+
     pub fn make_current(&self) -> Result<()> {
         self.libs.epoch.check()?;
+        if self.ordinal == 0 {
+            CHOSE_DEVICE_ZERO.set(true);
+        }
         // SAFETY: takes any number.
         unsafe { cuda!(self.libs, cudaSetDevice(self.ordinal)) }
+    }
+
+    fn current_device(&self) -> Result<c_int> {
+        self.libs.epoch.check()?;
+        let mut current = 0;
+        // SAFETY: the out-pointer is valid.
+        unsafe { cuda!(self.libs, cudaGetDevice(&mut current)) }?;
+        Ok(current)
+    }
+
+    /// Whether the thread has a context on `current`, and is not there only because it started there.
+    fn is_chosen(&self, current: c_int) -> bool {
+        current != 0 || CHOSE_DEVICE_ZERO.get() || self.libs.thread_has_context()
+    }
+
+    /// Destroys an event of this device, on any thread. It leaks after a fork and during exit.
+    ///
+    /// # Safety
+    ///
+    /// `event` must be live, and is not to be used again. It may be pending.
+    pub unsafe fn destroy_event(&self, event: cudaEvent_t) {
+        if self.ensure_context().is_ok() {
+            // SAFETY: the caller gives the event up, and CUDA defers the destruction of a pending one.
+            let _ = unsafe { cuda!(self.libs, cudaEventDestroy(event)) };
+        }
     }
 
     /// Refuses unless `other`, the device of `theirs`, is in the runtime of this, that of `ours`.
@@ -85,10 +130,10 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        if let (true, Ok(events)) = (self.libs.epoch.is_current(), self.spare_events.get_mut()) {
-            for event in events.drain(..) {
+        if self.libs.epoch.is_current() {
+            for event in lock(&self.spare_events).drain(..) {
                 // SAFETY: the event is this context's, and nothing else holds it.
-                let _ = unsafe { cuda!(self.libs, cudaEventDestroy(event.0)) };
+                unsafe { self.destroy_event(event.0) };
             }
         }
     }

@@ -1,4 +1,4 @@
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::path::PathBuf;
 use std::{mem, ptr};
 
@@ -18,6 +18,7 @@ pub(crate) struct Libs {
     pub nccl: nccl_sys::Api,
     pub cuda: cuda_sys::Api,
     pub device_properties: Option<DeviceProperties>,
+    get_context: Option<GetContext>,
     pub version: Version,
     pub cuda_version: c_int,
     pub epoch: Epoch,
@@ -26,6 +27,9 @@ pub(crate) struct Libs {
 
 /// `cudaGetDeviceProperties`. The table lacks it, as its struct differs between CUDA 12 and 13.
 type DeviceProperties = unsafe extern "C" fn(*mut c_void, c_int) -> cudaError_t;
+
+/// The driver's `cuCtxGetCurrent`. cudart cannot tell whether a thread has a context.
+type GetContext = unsafe extern "system" fn(*mut *mut c_void) -> c_uint;
 
 pub(crate) enum Origin {
     Loaded {
@@ -75,11 +79,14 @@ impl Libs {
             nccl,
             cuda,
             device_properties,
+            get_context: None,
             version,
             cuda_version: 0,
             epoch: Epoch::now(),
             origin,
         };
+        // SAFETY: the caller vouches for it. A stand-in for cudart may have this function itself.
+        unsafe { libs.find_driver(&cudart) };
         let unavailable = |message| Err(Error::new(ErrorKind::Unavailable, message));
 
         let (mut code, mut cuda_version) = (0, 0);
@@ -120,13 +127,35 @@ impl Libs {
         Ok(libs)
     }
 
+    /// Takes the driver's function from `driver`, unless it has been found already.
+    ///
+    /// # Safety
+    ///
+    /// As for the `cudart` of [`new`](Self::new).
+    pub unsafe fn find_driver(&mut self, driver: impl Fn(&CStr) -> *const c_void) {
+        // SAFETY: the caller vouches for the signature, and null becomes `None`.
+        let find = || unsafe {
+            mem::transmute::<*const c_void, Option<GetContext>>(driver(c"cuCtxGetCurrent"))
+        };
+        self.get_context = self.get_context.or_else(find);
+    }
+
+    /// Whether the driver says that this thread has a context. `false` if it cannot be asked.
+    pub(super) fn thread_has_context(&self) -> bool {
+        let mut context = ptr::null_mut();
+        // SAFETY: the out-pointer is valid.
+        let code = self.get_context.map(|get| unsafe { get(&mut context) });
+        code == Some(0) && !context.is_null()
+    }
+
     /// The CUDA version as people write it.
     pub fn cuda_release(&self) -> String {
         let (major, minor) = cuda_release(self.cuda_version);
         format!("{major}.{minor}")
     }
 
-    /// Whether its stream has got to `event`. It works whichever device is current.
+    /// Whether its stream has got to `event`. It works whichever device is current, but on a thread
+    /// that has no context it makes one on device 0.
     ///
     /// # Safety
     ///

@@ -67,10 +67,9 @@ impl Marker {
         if self.reached.load(Ordering::Acquire) {
             return Ok(true);
         }
-        let libs = &self.context.libs;
-        libs.epoch.check()?;
+        self.context.ensure_context()?;
         // SAFETY: the event is live.
-        let reached = unsafe { libs.is_reached(self.raw.0) }?;
+        let reached = unsafe { self.context.libs.is_reached(self.raw.0) }?;
         if reached {
             self.reached.store(true, Ordering::Release);
         }
@@ -87,8 +86,8 @@ impl Drop for Marker {
         if spare.len() < SPARE_EVENTS {
             spare.push(self.raw);
         } else {
-            // SAFETY: the event is ours, and CUDA defers the destruction of a pending one.
-            let _ = unsafe { cuda!(self.context.libs, cudaEventDestroy(self.raw.0)) };
+            // SAFETY: the event is ours.
+            unsafe { self.context.destroy_event(self.raw.0) };
         }
     }
 }

@@ -12,7 +12,7 @@ mod task;
 pub(crate) use context::Context;
 pub(crate) use libs::{Libs, NcclFailure, Origin, cuda_release};
 pub(crate) use marker::Marker;
-pub(crate) use process::{Epoch, outlast_new_exit_handlers};
+pub(crate) use process::{Epoch, hook_exit, outlast_new_exit_handlers};
 pub(crate) use task::{Task, log, run_within, spawn};
 
 /// Calls a cudart function, giving a `Result<()>`.

@@ -2,12 +2,20 @@
 //! every older object refuses work and leaks instead of tearing down.
 
 use std::sync::Once;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::Duration;
 
+use crate::backoff::poll_for;
 use crate::{Error, ErrorKind, Result};
 
 static EPOCH: AtomicU32 = AtomicU32::new(0);
 static EXITING: AtomicBool = AtomicBool::new(false);
+/// How many threads are in a call that the exit waits for.
+static CALLS: AtomicU32 = AtomicU32::new(0);
+
+/// How long the exit waits for them. A free behind a stuck kernel never ends.
+const EXIT_GRACE: Duration = Duration::from_secs(2);
 
 /// The stretch of a process's life in which a runtime was made.
 #[derive(Clone, Copy)]
@@ -18,9 +26,9 @@ impl Epoch {
         static HOOKS: Once = Once::new();
         HOOKS.call_once(|| {
             #[cfg(unix)]
-            // SAFETY: the handler only touches an atomic, which is allowed after `fork`.
+            // SAFETY: the handler only touches atomics, which is allowed after `fork`.
             unsafe {
-                libc::pthread_atfork(None, None, Some(end_epoch))
+                libc::pthread_atfork(None, None, Some(on_fork))
             };
             hook_exit();
         });
@@ -30,6 +38,20 @@ impl Epoch {
     #[inline]
     pub fn is_current(self) -> bool {
         EPOCH.load(Relaxed) == self.0
+    }
+
+    /// Keeps the process from shutting CUDA down until the result is dropped, for up to
+    /// `EXIT_GRACE`. `None` if it is too late for that.
+    pub fn delay_exit(self) -> Option<impl Sized> {
+        struct Call;
+        impl Drop for Call {
+            fn drop(&mut self) {
+                CALLS.fetch_sub(1, SeqCst);
+            }
+        }
+        // The handler does the same in reverse, so one of the two sees the other.
+        CALLS.fetch_add(1, SeqCst);
+        Some(Call).filter(|_| EPOCH.load(SeqCst) == self.0)
     }
 
     /// To be called before taking any lock: in a forked child its holder may not exist.
@@ -60,15 +82,22 @@ pub(crate) fn outlast_new_exit_handlers() {
     AGAIN.call_once(hook_exit);
 }
 
-fn hook_exit() {
+/// Adds a handler that runs before all those that the libraries have added so far.
+pub(crate) fn hook_exit() {
     extern "C" fn on_exit() {
-        EXITING.store(true, Relaxed);
-        end_epoch();
+        let is_first = !EXITING.swap(true, Relaxed);
+        EPOCH.fetch_add(1, SeqCst);
+        if is_first {
+            let _ = poll_for(EXIT_GRACE, || Ok(CALLS.load(SeqCst) == 0));
+        }
     }
-    // SAFETY: the handler only touches atomics.
+    // SAFETY: the handler only touches atomics and sleeps.
     unsafe { libc::atexit(on_exit) };
 }
 
-extern "C" fn end_epoch() {
+#[cfg(unix)]
+extern "C" fn on_fork() {
     EPOCH.fetch_add(1, Relaxed);
+    // The threads that were in those calls do not exist in the child.
+    CALLS.store(0, Relaxed);
 }

@@ -1,0 +1,161 @@
+//! How much page-locked memory is allocated, and when it is freed.
+
+use std::thread;
+use std::time::Duration;
+
+use nccl::ReduceOp::Sum;
+use nccl::emu::{Fault, Machine};
+use nccl::{Config, DeviceBuffer, PinnedBuffer, Stream, group};
+use nccl_workspace::{PATIENCE, Rig, eventually};
+
+const MIB: usize = 1 << 20;
+
+fn blocks(rig: &Rig) -> u64 {
+    rig.machine.stats().pinned_allocations
+}
+
+fn pinned(rig: &Rig, bytes: usize) -> PinnedBuffer<u8> {
+    PinnedBuffer::zeros(rig.comms[0].device(), bytes).unwrap()
+}
+
+/// Ranks of which the first has launched an all-reduce that waits for the second to do so.
+fn with_a_late_rank() -> (Rig, [DeviceBuffer<i32>; 2]) {
+    let config = Config::default().timeout(2 * PATIENCE);
+    let rig = Rig::on(Machine::new(2).unwrap(), &config);
+    let mut buffers = [rig.buffer(0, &[20]), rig.buffer(1, &[22])];
+    let op = rig.comms[0].all_reduce_in_place(&mut buffers[0], Sum);
+    op.enqueue().unwrap();
+    (rig, buffers)
+}
+
+#[test]
+fn copies_of_every_size_behind_a_busy_stream_share_a_few_blocks() {
+    let rig = Rig::new(1);
+    let busy = rig.occupy(&rig.streams[0]);
+    let values = |i: usize| vec![i as u8; 1 + i * 37 % 9000];
+    let buffers: Vec<_> = (0..1000).map(|i| rig.buffer(0, &values(i))).collect();
+    assert!(blocks(&rig) <= 8, "{} blocks", blocks(&rig));
+    drop(busy);
+    for (i, buffer) in buffers.iter().enumerate() {
+        assert_eq!(buffer.to_vec().unwrap(), values(i));
+    }
+}
+
+#[test]
+fn after_a_large_upload_small_copies_allocate_nothing_and_64_mib_are_kept() {
+    let rig = Rig::new(1);
+    let busy = rig.occupy(&rig.streams[0]);
+    let _large = rig.buffer(0, &vec![1u8; 96 * MIB]);
+    assert_eq!(blocks(&rig), 12);
+    drop(busy);
+    eventually("the surplus is freed", || blocks(&rig) == 8);
+
+    let mut small = rig.buffer(0, &[0u8; 5000]);
+    let mut round_trip = |value: u8| {
+        small.view_mut().copy_from_host(&[value; 5000]).unwrap();
+        assert_eq!(small.to_vec().unwrap(), [value; 5000]);
+    };
+    (0..10).for_each(&mut round_trip);
+    // This fails the next allocation, if there is one.
+    (rig.machine.inject(0, Fault::FailAllocation { nth: 0 })).unwrap();
+    (10..100).for_each(round_trip);
+}
+
+#[test]
+fn a_stream_that_holds_all_kept_blocks_costs_the_others_one_more() {
+    let rig = Rig::new(1);
+    let other = Stream::new(rig.comms[0].device()).unwrap();
+    let _busy = rig.occupy(&rig.streams[0]);
+    let _large = rig.buffer(0, &vec![1u8; 64 * MIB]);
+    let mut small = DeviceBuffer::from_slice(&other, &[0u8; 100]).unwrap();
+    (rig.machine.inject(0, Fault::FailAllocation { nth: 0 })).unwrap();
+    for value in 0..100 {
+        small.view_mut().copy_from_host(&[value; 100]).unwrap();
+        assert_eq!(small.to_vec().unwrap(), [value; 100]);
+    }
+}
+
+#[test]
+fn a_free_does_not_keep_a_late_rank_from_launching() {
+    let (rig, mut buffers) = with_a_late_rank();
+    rig.machine.inject(0, Fault::FreesBlockLaunches).unwrap();
+    let before = blocks(&rig);
+    drop(pinned(&rig, 300 * MIB));
+    // Nothing shows that a free is put off. This outlasts the wait of ranks that are in step, and a
+    // slow machine can only make the test pass.
+    thread::sleep(Duration::from_millis(1500));
+    let late = rig.comms[1].all_reduce_in_place(&mut buffers[1], Sum);
+    thread::scope(|scope| {
+        // If the launch hangs, the failure must end it before the scope can end.
+        struct Clear<'a>(&'a Machine);
+        impl Drop for Clear<'_> {
+            fn drop(&mut self) {
+                self.0.clear_faults();
+            }
+        }
+        let _clear = Clear(&rig.machine);
+        let launch = scope.spawn(|| late.enqueue().unwrap());
+        eventually("the late rank has launched", || launch.is_finished());
+    });
+    assert_eq!(buffers.map(|buffer| buffer.to_vec().unwrap()), [[42]; 2]);
+    eventually("it is freed", || blocks(&rig) == before);
+}
+
+#[test]
+fn blocks_that_wait_for_their_free_are_reused_and_zeroed() {
+    let (rig, _buffers) = with_a_late_rank();
+    let before = blocks(&rig);
+    for round in 0..50 {
+        let mut buffer = pinned(&rig, 4096 - round);
+        let bytes = buffer.wait().unwrap();
+        assert_eq!(bytes, vec![0; 4096 - round]);
+        bytes.fill(1);
+    }
+    assert_eq!(blocks(&rig), before + 1);
+    rig.comms[0].abort();
+}
+
+#[test]
+fn frees_happen_though_a_collective_is_never_confirmed() {
+    let rig = Rig::on(
+        Machine::new(2).unwrap(),
+        &Config::default().timeout(4 * PATIENCE),
+    );
+    let ranks = rig.comms.iter().zip(&rig.streams);
+    group(ranks.map(|(comm, stream)| comm.barrier(stream))).unwrap();
+    let before = blocks(&rig);
+    drop(pinned(&rig, 8));
+    eventually("it is freed", || blocks(&rig) == before);
+}
+
+/// Ranks that have finished their ops, and of which one has issued more. Nothing confirms the ops.
+fn out_of_step(timeout: Duration) -> (Rig, Vec<DeviceBuffer<u8>>) {
+    let rig = Rig::on(
+        Machine::new(3).unwrap(),
+        &Config::default().timeout(timeout),
+    );
+    let (sent, mut received) = (rig.buffer(0, &[1]), rig.buffer(1, &[0]));
+    group([
+        rig.comms[0].send(&sent, 1),
+        rig.comms[1].recv(&mut received, 0),
+    ])
+    .unwrap();
+    (rig, vec![sent, received])
+}
+
+#[test]
+fn frees_happen_after_the_timeout_though_the_ranks_are_never_in_step() {
+    let (rig, _buffers) = out_of_step(Duration::from_secs(5));
+    let before = blocks(&rig);
+    drop(pinned(&rig, 8));
+    eventually("it is freed", || blocks(&rig) == before);
+}
+
+#[test]
+fn blocks_that_cannot_be_reused_do_not_pile_up() {
+    let (rig, _buffers) = out_of_step(4 * PATIENCE);
+    let before = blocks(&rig);
+    drop(pinned(&rig, 256 * MIB));
+    let _small = pinned(&rig, 8);
+    eventually("the large one is freed", || blocks(&rig) == before + 1);
+}
