@@ -8,9 +8,11 @@
 )]
 
 mod cache;
+mod gpus;
 mod job;
 mod rig;
 
 pub use cache::torch_bin;
+pub use gpus::{devices, on_gpus};
 pub use job::{Job, Layout, Outcome, Rank};
-pub use rig::{PATIENCE, Rig, eventually, expect_error};
+pub use rig::{Emulator, PATIENCE, Rig, eventually, expect_error};

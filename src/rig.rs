@@ -1,27 +1,49 @@
-//! Emulated ranks in the test's own process, for tests that stage one exact situation.
+//! Ranks in the test's own process, for tests that stage one exact situation.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
+use std::fmt::Debug;
+use std::ops::{Deref, Range};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 use std::{process, thread};
 
 use nccl::ReduceOp::Sum;
-use nccl::emu::Machine;
-use nccl::{Communicator, Config, DeviceBuffer, Element, Error, ErrorKind, Runtime, Stream, group};
+use nccl::emu::{Machine, Stats};
+use nccl::{
+    Communicator, Config, Device, DeviceBuffer, Element, Error, ErrorKind, Runtime, Stream, group,
+};
+
+use crate::gpus;
 
 /// Longer than anything here takes on a busy machine, and far shorter than the default timeout.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
-/// A communicator and a stream on each device of an emulated machine.
+/// A rig's emulated machine. Using it fails a test that is [`on_gpus`](gpus::on_gpus).
+pub struct Emulator(Option<Machine>);
+
+impl Deref for Emulator {
+    type Target = Machine;
+
+    #[track_caller]
+    fn deref(&self) -> &Machine {
+        let machine = self.0.as_ref();
+        machine.expect("this test needs the emulator, so end its name with `_on_the_emulator`")
+    }
+}
+
+/// A communicator and a stream on each device of an emulated machine, or on as many GPUs if the
+/// test is [`on_gpus`](gpus::on_gpus).
 pub struct Rig {
     /// The ranks, in order.
     pub comms: Vec<Communicator>,
     /// A stream for each rank.
     pub streams: Vec<Stream>,
-    /// The runtime of the ranks.
+    /// The device of each rank.
+    pub devices: Vec<Device>,
+    /// The runtime of the ranks. A real one may have more devices.
     pub runtime: Runtime,
     /// The machine, for faults and counters.
-    pub machine: Machine,
+    pub machine: Emulator,
     _alarm: Sender<()>,
 }
 
@@ -45,17 +67,22 @@ impl Rig {
                 process::abort();
             }
         });
-        let runtime = Runtime::on_emulator(&machine).unwrap();
-        let streams = runtime
-            .devices()
+        let (devices, machine) = if gpus::on_gpus() {
+            (gpus::devices(machine.ordinals().len()), None)
+        } else {
+            let runtime = Runtime::on_emulator(&machine).unwrap();
+            (runtime.devices(), Some(machine))
+        };
+        let streams = devices
             .iter()
             .map(|device| Stream::new(device).unwrap())
             .collect();
         let mut rig = Rig {
             comms: Vec::new(),
             streams,
-            runtime,
-            machine,
+            runtime: devices[0].runtime().clone(),
+            devices,
+            machine: Emulator(machine),
             _alarm: alarm,
         };
         rig.comms = rig.more_comms(config);
@@ -66,8 +93,8 @@ impl Rig {
     /// can enqueue for a single rank.
     pub fn more_comms(&self, config: &Config) -> Vec<Communicator> {
         let attempt = || {
-            let devices = self.runtime.devices();
-            let comms = Communicator::init_all(&devices, config)?;
+            let devices = &self.devices;
+            let comms = Communicator::init_all(devices, config)?;
             let streams = devices
                 .iter()
                 .map(Stream::new)
@@ -123,10 +150,50 @@ impl Rig {
         }
     }
 
-    /// The machine's cudart, as a framework would call it.
+    /// One of the emulator's counters, or `None` on GPUs, where nothing counts.
+    pub fn count<T>(&self, counter: impl Fn(Stats) -> T) -> Option<T> {
+        let machine = self.machine.0.as_ref();
+        machine.map(|machine| counter(machine.stats()))
+    }
+
+    /// Checks one of the emulator's counters, unless the rig is on GPUs.
+    #[track_caller]
+    pub fn assert_count<T: Debug + PartialEq>(&self, counter: impl Fn(Stats) -> T, expected: T) {
+        if let Some(count) = self.count(counter) {
+            assert_eq!(count, expected);
+        }
+    }
+
+    /// Waits until `condition` holds for the emulator's counters, unless the rig is on GPUs.
+    #[track_caller]
+    pub fn await_counts(&self, what: &str, condition: impl Fn(Stats) -> bool) {
+        eventually(what, || self.count(&condition).unwrap_or(true));
+    }
+
+    /// The numbers by which cudart knows the ranks' devices.
+    pub fn ordinals(&self) -> Range<c_int> {
+        match &self.machine.0 {
+            Some(machine) => machine.ordinals(),
+            None => 0..self.devices.len() as c_int,
+        }
+    }
+
+    /// The rig's cudart, as a framework would call it.
     pub fn cuda(&self) -> cuda_sys::Api {
-        // SAFETY: the emulator implements each symbol as cudart declares it.
-        unsafe { cuda_sys::Api::from_fn(|name| self.machine.symbol(name)) }
+        match &self.machine.0 {
+            // SAFETY: the emulator implements each symbol as cudart declares it.
+            Some(machine) => unsafe { cuda_sys::Api::from_fn(|name| machine.symbol(name)) },
+            None => cuda_sys::Library::load().unwrap().api().clone(),
+        }
+    }
+
+    /// The rig's NCCL, as a framework would call it.
+    pub fn nccl(&self) -> nccl_sys::Api {
+        match &self.machine.0 {
+            // SAFETY: the emulator implements each symbol as NCCL declares it.
+            Some(machine) => unsafe { nccl_sys::Api::from_fn(|name| machine.symbol(name)) },
+            None => nccl_sys::Library::load().unwrap().api().clone(),
+        }
     }
 
     /// Keeps `stream` busy, as a long kernel would, until the result is dropped.
@@ -148,7 +215,7 @@ impl Rig {
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        self.machine.clear_faults();
+        self.machine.0.iter().for_each(Machine::clear_faults);
     }
 }
 

@@ -16,6 +16,8 @@ use std::{env, thread};
 use nccl::Runtime;
 use nccl::emu::{self, Machine};
 
+use crate::gpus::{LOOPBACK, on_gpus};
+
 pub use layout::Layout;
 pub use rank::Rank;
 
@@ -24,9 +26,6 @@ pub type Outcome = Result<(), Box<dyn Error>>;
 
 /// Tells a re-executed test which of its jobs to run, and which ranks of it.
 const ASSIGNMENT: &str = "NCCL_RS_JOB";
-
-/// Keeps a real NCCL on loopback.
-const LOOPBACK: [(&str, &str); 2] = [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_RAS_ENABLE", "0")];
 
 /// With a host id per process, these let processes share a GPU: NCCL takes them for separate
 /// machines and connects them over sockets.
@@ -92,8 +91,8 @@ impl<'a> Job<'a> {
         Job { deadline, ..self }
     }
 
-    /// Runs on the emulator, even where there are GPUs. Each process calls `make` once with the
-    /// number of devices that it needs.
+    /// Runs on the emulator even where there are GPUs, unless the test is [`on_gpus`]. Each process
+    /// calls `make` once with the number of devices that it needs.
     pub fn emulator(self, make: impl Fn(usize) -> Result<Machine, emu::Error> + 'a) -> Self {
         Job {
             machine: Some(Box::new(make)),
@@ -130,8 +129,8 @@ impl<'a> Job<'a> {
     /// The runtime of this process, and its machine if it is the emulator.
     fn runtime(&self) -> Result<(Runtime, Option<Machine>), Box<dyn Error>> {
         let machine = match &self.machine {
-            Some(make) => make(self.ranks)?,
-            None => match Runtime::detect(1)? {
+            Some(make) if !on_gpus() => make(self.ranks)?,
+            _ => match Runtime::detect(1)? {
                 runtime if runtime.is_emulated() => Machine::new(self.ranks)?,
                 runtime => return Ok((runtime, None)),
             },

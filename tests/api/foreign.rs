@@ -92,7 +92,7 @@ fn the_per_thread_stream_stays_on_its_thread_and_owns_nothing() {
 fn calls_leave_the_current_device_as_it_was() {
     let mut rig = Rig::new(3);
     let get_device = rig.cuda().cudaGetDevice.unwrap();
-    let expected = rig.machine.ordinals().start + 1;
+    let expected = rig.ordinals().start + 1;
     let assert_unchanged = || {
         let mut current = -1;
         // SAFETY: the out-pointer is valid.

@@ -28,7 +28,8 @@ fn an_invalid_third_op_launches_nothing() {
 fn a_panicking_iterator_launches_nothing_and_leaves_no_group_open() {
     let rig = Rig::new(2);
     let mut buffers = [0, 1].map(|rank| rig.buffer(rank, &[1, 2]));
-    let before = rig.machine.stats();
+    let calls = || rig.count(|stats| (stats.nccl_ops, stats.group_starts));
+    let before = calls();
     let ops = rig
         .comms
         .iter()
@@ -36,11 +37,7 @@ fn a_panicking_iterator_launches_nothing_and_leaves_no_group_open() {
         .map(|(comm, buffer)| comm.all_reduce_in_place(buffer, Sum));
     let panicking = ops.chain(std::iter::from_fn(|| panic!("a bug in the caller")));
     assert!(catch_unwind(AssertUnwindSafe(|| group(panicking))).is_err());
-    let after = rig.machine.stats();
-    assert_eq!(
-        (after.nccl_ops, after.group_starts),
-        (before.nccl_ops, before.group_starts)
-    );
+    assert_eq!(calls(), before);
     rig.assert_works(&rig.comms);
 }
 

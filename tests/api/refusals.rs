@@ -9,10 +9,7 @@ use nccl_workspace::{Rig, expect_error};
 /// Checks the message, that NCCL saw nothing, and that the next valid op works.
 #[track_caller]
 pub fn assert_refused(rig: &Rig, phrases: &[&str], misuse: impl FnOnce() -> Result<()>) {
-    let calls = || {
-        let stats = rig.machine.stats();
-        (stats.nccl_ops, stats.group_starts, stats.group_ends)
-    };
+    let calls = || rig.count(|stats| (stats.nccl_ops, stats.group_starts, stats.group_ends));
     let before = calls();
     let error = expect_error(misuse(), InvalidArgument, phrases);
     assert!(!error.is_fatal());
@@ -206,7 +203,7 @@ fn an_op_config_is_checked() {
 }
 
 #[test]
-fn what_an_old_library_lacks_names_the_version_that_has_it() {
+fn what_an_old_library_lacks_names_the_version_that_has_it_on_the_emulator() {
     let rig = Rig::on(
         Machine::builder(2).pose(Pose::V2_18).build().unwrap(),
         &Config::default(),

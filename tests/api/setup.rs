@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use nccl::ErrorKind::{InvalidArgument, Nccl};
 use nccl::{Communicator, Config, Runtime, UniqueId};
-use nccl_workspace::{PATIENCE, Rig, expect_error};
+use nccl_workspace::{PATIENCE, Rig, devices, expect_error};
 
 #[test]
-fn ranks_sizes_and_devices_are_checked() {
+fn ranks_sizes_and_devices_are_checked_on_the_emulator() {
     expect_error(Runtime::emulated(0), InvalidArgument, &["not 0"]);
     let (runtime, config) = (Runtime::emulated(2).unwrap(), Config::default());
     expect_error(
@@ -39,7 +39,7 @@ fn ranks_sizes_and_devices_are_checked() {
 
 #[test]
 fn two_ranks_on_one_device_are_told_what_to_change() {
-    let device = Runtime::emulated(1).unwrap().device(0).unwrap();
+    let device = devices(1).remove(0);
     let comms = Communicator::init_all(
         &[device.clone(), device],
         &Config::default().timeout(PATIENCE),
@@ -52,7 +52,7 @@ fn two_ranks_on_one_device_are_told_what_to_change() {
 
 #[test]
 fn an_id_that_nobody_made_is_an_error() {
-    let device = Runtime::emulated(1).unwrap().device(0).unwrap();
+    let device = devices(1).remove(0);
     let config = Config::default().timeout(PATIENCE);
     let error =
         Communicator::init(&device, &UniqueId::from_bytes([0xa5; 128]), 0, 1, &config).unwrap_err();
@@ -61,7 +61,7 @@ fn an_id_that_nobody_made_is_an_error() {
 
 #[test]
 fn a_bad_config_names_its_field() {
-    let devices = Runtime::emulated(1).unwrap().devices();
+    let devices = devices(1);
     let base = Config::default;
     for (config, phrase) in [
         (base().timeout(Duration::ZERO), "timeout is zero"),

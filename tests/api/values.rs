@@ -5,7 +5,7 @@ use std::hash::Hash;
 
 use nccl::ErrorKind::InvalidArgument;
 use nccl::*;
-use nccl_workspace::{Rig, expect_error};
+use nccl_workspace::{Rig, devices, expect_error};
 
 /// 126 bytes of `fb ff 00`, then `80 7f`: RFC 4648 gives `+/8A` for the former and `gH8=` for the latter.
 fn known_id() -> (UniqueId, String) {
@@ -124,8 +124,8 @@ fn clones_of_a_handle_are_one_key() {
     fn distinct<T: Clone + Eq + Hash>(handles: &[T]) -> usize {
         HashSet::<T>::from_iter([handles, handles].concat()).len()
     }
-    let runtimes = [2, 2].map(|devices| Runtime::emulated(devices).unwrap());
-    let devices = Vec::from_iter(runtimes.iter().flat_map(Runtime::devices));
+    let devices = [devices(2), devices(2)].concat();
+    let runtimes = [0, 2].map(|first| devices[first].runtime().clone());
     let streams = [(); 3].map(|()| Stream::new(&devices[0]).unwrap());
     assert_eq!(
         (distinct(&runtimes), distinct(&devices), distinct(&streams)),

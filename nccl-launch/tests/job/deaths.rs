@@ -53,7 +53,7 @@ fn a_killed_rank_0_is_named_though_the_store_dies_with_it() {
 }
 
 #[test]
-fn a_killed_rank_is_named_when_the_library_notices_first() {
+fn a_killed_rank_is_named_when_the_library_notices_first_on_the_emulator() {
     kill(3, || {
         Launch::new(5, Venue::Agent).with("NCCL_EMU_SILENT", 0)
     });
@@ -189,7 +189,7 @@ fn a_caller_without_the_token_is_hung_up_on_and_harms_nothing() {
 }
 
 #[test]
-fn a_rank_has_as_many_sockets_in_a_large_job_as_in_a_small_one() {
+fn a_rank_has_as_many_sockets_in_a_large_job_as_in_a_small_one_on_the_emulator() {
     as_rank(pause_then_sum);
     let mut launch = running(Launch::new(24, Venue::Agent), 24);
     for rank in 0..24 {

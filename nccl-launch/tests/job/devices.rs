@@ -13,7 +13,7 @@ fn alone(local_rank: usize, visible: usize) -> JobBuilder {
 }
 
 #[test]
-fn the_device_is_the_local_rank_or_the_only_one_visible_or_the_one_chosen() {
+fn the_device_is_the_local_rank_or_the_only_one_visible_or_the_one_chosen_on_the_emulator() {
     let ordinal = |builder: JobBuilder| builder.join().unwrap().device().ordinal();
     assert_eq!(ordinal(alone(3, 4)), 3);
     assert_eq!(ordinal(alone(3, 1)), 0);
@@ -21,14 +21,14 @@ fn the_device_is_the_local_rank_or_the_only_one_visible_or_the_one_chosen() {
 }
 
 #[test]
-fn a_local_rank_beyond_the_devices_is_an_error_with_both_numbers() {
+fn a_local_rank_beyond_the_devices_is_an_error_with_both_numbers_on_the_emulator() {
     let error = alone(5, 4).share_devices(true).join().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::InvalidArgument);
     assert_has(&error.to_string(), &["local rank 5", "sees only 4"]);
 }
 
 #[test]
-fn every_rank_learns_of_one_that_has_no_device() {
+fn every_rank_learns_of_one_that_has_no_device_on_the_emulator() {
     as_rank(|| {
         Job::builder()
             .runtime(Runtime::emulated(2)?)
@@ -42,7 +42,7 @@ fn every_rank_learns_of_one_that_has_no_device() {
 }
 
 #[test]
-fn two_ranks_on_one_device_are_both_named_unless_they_asked_to_share() {
+fn two_ranks_on_one_device_are_both_named_unless_they_asked_to_share_on_the_emulator() {
     as_rank(|| {
         Job::builder()
             .device(launched_rank().min(1))
@@ -60,7 +60,7 @@ fn two_ranks_on_one_device_are_both_named_unless_they_asked_to_share() {
 }
 
 #[test]
-fn pretend_nodes_of_one_machine_may_each_count_from_device_0() {
+fn pretend_nodes_of_one_machine_may_each_count_from_device_0_on_the_emulator() {
     as_rank(join_and_sum);
     let launch = Launch::new(2, Venue::Agent)
         .with("LOCAL_RANK", 0)
@@ -69,7 +69,7 @@ fn pretend_nodes_of_one_machine_may_each_count_from_device_0() {
 }
 
 #[test]
-fn ranks_with_different_versions_of_nccl_are_named() {
+fn ranks_with_different_versions_of_nccl_are_named_on_the_emulator() {
     as_rank(join_and_sum);
     let mut launch = Launch::new(3, Venue::Rank0);
     (0..2).for_each(|rank| launch.start(rank, &[]));

@@ -167,7 +167,7 @@ fn a_split_communicator_gives_both_ranks_and_the_op_that_holds_one_up() {
 }
 
 #[test]
-fn an_init_that_fails_on_one_rank_ends_it_on_all() {
+fn an_init_that_fails_on_one_rank_ends_it_on_all_on_the_emulator() {
     as_rank(|| {
         let machine = Machine::new(4).unwrap();
         machine
@@ -191,7 +191,7 @@ fn an_init_that_fails_on_one_rank_ends_it_on_all() {
 }
 
 #[test]
-fn comparing_refuses_a_mismatch_before_launch_and_lets_matching_ops_through() {
+fn comparing_refuses_a_mismatch_before_launch_and_lets_matching_ops_through_on_the_emulator() {
     as_rank(|| {
         let machine = Machine::new(3).unwrap();
         let job = Job::builder()

@@ -28,7 +28,7 @@ fn ranks_with_no_local_rank_are_numbered_by_host() {
 }
 
 #[test]
-fn the_builder_joins_threads_without_any_variable() {
+fn the_builder_joins_threads_without_any_variable_on_the_emulator() {
     let address = Launch::new(2, Venue::Rank0).address;
     let rank = |rank| {
         let runtime = nccl::Runtime::emulated(2)?;
@@ -58,7 +58,7 @@ fn the_builder_joins_threads_without_any_variable() {
 }
 
 #[test]
-fn a_job_of_one_opens_no_socket_until_asked_for_its_store() {
+fn a_job_of_one_opens_no_socket_until_asked_for_its_store_on_the_emulator() {
     as_rank(|| {
         let sockets = || {
             let targets = fs::read_dir("/proc/self/fd")

@@ -21,6 +21,13 @@ const MARK: &str = "@@ ";
 /// Far below the default timeouts, so a test that passes did not wait for one of those.
 const DEADLINE: Duration = Duration::from_secs(100);
 
+/// Whether the current test's ranks use GPUs, by the rule that the suites of the root package follow.
+fn on_gpus() -> bool {
+    let asked = env::var("NCCL_RS_RUNTIME").unwrap_or_default();
+    asked.trim().eq_ignore_ascii_case("cuda")
+        && !thread::current().name().unwrap().contains("emulator")
+}
+
 /// In a rank, runs `body`, says `ok` or the error, and exits. In the test itself it does nothing.
 pub fn as_rank(body: impl FnOnce() -> nccl::Result<()>) {
     if env::var_os(IS_RANK).is_some() {
@@ -97,14 +104,20 @@ impl Launch {
             ranks: HashMap::new(),
             _hosts: hosts,
         };
-        launch
+        let launch = launch
             .with("WORLD_SIZE", size)
             .with("MASTER_ADDR", address.ip())
             .with("MASTER_PORT", address.port())
             .with(
                 "TORCHELASTIC_USE_AGENT_STORE",
                 !matches!(venue, Venue::Rank0),
-            )
+            );
+        if on_gpus() {
+            return launch
+                .with("NCCL_SOCKET_IFNAME", "lo")
+                .with("NCCL_RAS_ENABLE", 0);
+        }
+        launch
             .with("NCCL_RS_RUNTIME", "emu")
             // As on GPUs, where only the job can tell what is wrong.
             .with("NCCL_EMU_SILENT", 1)
@@ -128,9 +141,15 @@ impl Launch {
 
     pub fn spawn(&self, rank: usize, variables: &[(&str, &str)]) -> Rank {
         let mut command = this_test(Command::new(env::current_exe().unwrap()));
+        // On GPUs a rank needs what finds and sets up the libraries, but nothing of a launcher's.
+        let kept: &[_] = match on_gpus() {
+            true => &["NCCL_", "CUDA_", "LD_", "ASAN_"],
+            false => &["NCCL_RS_OUTER_NETWORK"],
+        };
+        let is_kept = |name: &str| kept.iter().any(|start| name.starts_with(start));
         command
             .env_clear()
-            .envs(env::vars().filter(|(name, _)| name == "NCCL_RS_OUTER_NETWORK"));
+            .envs(env::vars().filter(|(name, _)| is_kept(name)));
         command
             .envs(self.variables.iter().cloned())
             .envs(variables.iter().copied());

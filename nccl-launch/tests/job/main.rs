@@ -1,4 +1,5 @@
-//! Jobs of real processes on loopback, on the emulator, which needs Linux for that.
+//! Jobs of real processes on loopback. The emulator needs Linux for that. With
+//! `NCCL_RS_RUNTIME=cuda` the ranks use GPUs, except in tests that have `emulator` in their name.
 //!
 //! A test begins with [`as_rank`], and then starts itself again once per rank.
 #![cfg(target_os = "linux")]

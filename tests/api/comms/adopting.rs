@@ -13,17 +13,12 @@ use super::{brief, on_each};
 fn foreign() -> (Rig, Api, [ncclComm_t; 2]) {
     let mut rig = Rig::new(2);
     rig.comms.clear();
-    let devices: Vec<_> = rig.machine.ordinals().collect();
+    let devices: Vec<_> = rig.ordinals().collect();
     let mut raw = [ptr::null_mut(); 2];
-    // SAFETY: the emulator implements each symbol as NCCL declares it, and both lists hold two.
-    let api = unsafe {
-        let api = Api::from_fn(|name| rig.machine.symbol(name));
-        assert_eq!(
-            api.ncclCommInitAll.unwrap()(raw.as_mut_ptr(), 2, devices.as_ptr()),
-            ncclSuccess
-        );
-        api
-    };
+    let api = rig.nccl();
+    // SAFETY: both lists hold two.
+    let code = unsafe { api.ncclCommInitAll.unwrap()(raw.as_mut_ptr(), 2, devices.as_ptr()) };
+    assert_eq!(code, ncclSuccess);
     (rig, api, raw)
 }
 
@@ -48,7 +43,7 @@ fn an_adopted_communicator_works_splits_and_is_destroyed() {
         comm.split(Some(0), 0, &config).unwrap().unwrap()
     }));
     comms.into_iter().for_each(|comm| comm.close().unwrap());
-    assert_eq!(rig.machine.stats().communicators, 0);
+    rig.assert_count(|stats| stats.communicators, 0);
 }
 
 #[test]
@@ -71,10 +66,8 @@ fn a_borrowed_communicator_survives_an_abort_and_releases_its_owner() {
     expect_error(comms[0].check(), Aborted, &[]);
     assert_eq!(Arc::strong_count(&owner), 3);
     drop(comms);
-    assert_eq!(
-        (Arc::strong_count(&owner), rig.machine.stats().communicators),
-        (1, 2)
-    );
+    assert_eq!(Arc::strong_count(&owner), 1);
+    rig.assert_count(|stats| stats.communicators, 2);
 
     rig.assert_works(&raw.map(borrow));
     // SAFETY: nothing borrows them any more.
@@ -104,7 +97,7 @@ fn a_borrowed_communicator_gives_no_child_its_resources() {
 }
 
 #[test]
-fn a_key_comes_too_late_for_an_adopted_communicator() {
+fn a_key_comes_too_late_for_an_adopted_communicator_on_the_emulator() {
     let machine = Machine::new(1).unwrap();
     let runtime = Runtime::on_emulator(&machine).unwrap();
     let (device, mut raw) = (machine.ordinals().start, ptr::null_mut());

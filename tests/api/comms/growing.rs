@@ -3,14 +3,14 @@ use std::time::Duration;
 
 use nccl::ErrorKind::{InvalidArgument, Timeout, Unsupported};
 use nccl::emu::Machine;
-use nccl::{Communicator, Config, DeviceBuffer, ReduceOp::Sum, Runtime, Stream, group};
-use nccl_workspace::{Job, Layout, Rig, expect_error};
+use nccl::{Communicator, Config, DeviceBuffer, ReduceOp::Sum, Stream, group};
+use nccl_workspace::{Job, Layout, Rig, devices, expect_error};
 
 use super::{brief, on_each};
 
 #[test]
 fn a_grown_communicator_can_grow_again_and_checks_its_ranks_against_each_other() {
-    let (devices, config) = (Runtime::emulated(4).unwrap().devices(), Config::default());
+    let (devices, config) = (devices(4), Config::default());
     let mut comms = Communicator::init_all(&devices[..1], &config).unwrap();
     for size in 2..=4 {
         let id = comms[comms.len() / 2].grow_id().unwrap();
@@ -81,11 +81,8 @@ fn a_grow_that_nobody_joins_times_out_and_so_does_a_join_that_nobody_grows() {
     expect_error(rig.comms[0].check(), Timeout, &[]);
 
     let rig = Rig::new(1);
-    let (id, other) = (
-        rig.comms[0].grow_id().unwrap(),
-        Runtime::emulated(1).unwrap(),
-    );
-    let joined = Communicator::init_grown(&other.device(0).unwrap(), &id, 1, 2, &brief());
+    let (id, other) = (rig.comms[0].grow_id().unwrap(), devices(2).remove(1));
+    let joined = Communicator::init_grown(&other, &id, 1, 2, &brief());
     expect_error(joined, Timeout, &["rank 1 of 2"]);
 }
 
@@ -103,10 +100,9 @@ fn a_fixed_id_in_the_environment_rules_out_growing() {
 
 #[test]
 fn scalable_init_needs_one_to_size_different_ids_and_has_a_deadline() {
-    let runtime = Runtime::emulated(1).unwrap();
-    let [a, b, c] = [(); 3].map(|()| runtime.unique_id().unwrap());
-    let init =
-        |ids: &[_]| Communicator::init_scalable(&runtime.device(0).unwrap(), ids, 0, 2, &brief());
+    let device = devices(1).remove(0);
+    let [a, b, c] = [(); 3].map(|()| device.runtime().unique_id().unwrap());
+    let init = |ids: &[_]| Communicator::init_scalable(&device, ids, 0, 2, &brief());
     expect_error(init(&[]), InvalidArgument, &["0 ids"]);
     expect_error(init(&[a, b, c]), InvalidArgument, &["from 1 to 2"]);
     expect_error(init(&[a, a]), InvalidArgument, &["id 1 repeats"]);
@@ -115,7 +111,7 @@ fn scalable_init_needs_one_to_size_different_ids_and_has_a_deadline() {
 
 #[test]
 #[cfg(target_os = "linux")]
-fn only_ranks_with_the_same_key_connect() {
+fn only_ranks_with_the_same_key_connect_on_the_emulator() {
     for last in ["a", "b"] {
         let job = Job::new(2).layout(Layout::Processes).emulator(Machine::new);
         job.run(|rank| {

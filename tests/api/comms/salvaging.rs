@@ -1,7 +1,7 @@
 use nccl::ErrorKind::{Aborted, InvalidArgument, Nccl, Timeout, Unsupported};
 use nccl::emu::{Fault, Pose};
 use nccl::{Communicator, Config, ReduceOp::Sum};
-use nccl_workspace::{Rig, eventually, expect_error};
+use nccl_workspace::{Rig, expect_error};
 
 use super::{brief, on_each, silent};
 
@@ -25,7 +25,7 @@ fn lose_the_last_rank(pose: Pose, aborting: usize) {
     rig.comms.clear();
     rig.assert_works(&rest);
     drop(rest);
-    eventually("all are freed", || rig.machine.stats().communicators == 0);
+    rig.await_counts("all are freed", |stats| stats.communicators == 0);
 }
 
 #[test]
@@ -34,7 +34,7 @@ fn survivors_shrink_whether_or_not_they_have_seen_the_failure() {
 }
 
 #[test]
-fn without_revoke_only_a_communicator_that_has_not_failed_can_shrink() {
+fn without_revoke_only_a_communicator_that_has_not_failed_can_shrink_on_the_emulator() {
     lose_the_last_rank(Pose::V2_27, 0);
     let (rig, config) = (
         silent(2, Pose::V2_27, &Config::default()),
@@ -91,7 +91,7 @@ fn a_shrink_that_a_survivor_misses_times_out() {
 }
 
 #[test]
-fn after_an_error_of_nccls_own_the_advice_is_to_start_over() {
+fn after_an_error_of_nccls_own_the_advice_is_to_start_over_on_the_emulator() {
     let rig = silent(2, Pose::Latest, &Config::default());
     rig.machine.inject(0, Fault::FailOp { nth: 0 }).unwrap();
     expect_error(rig.comms[0].barrier(&rig.streams[0]).wait(), Nccl, &[]);
@@ -105,6 +105,6 @@ fn a_revoke_ends_a_stuck_op_and_keeps_the_handle() {
     let event = rig.comms[0].barrier(&rig.streams[0]).start().unwrap();
     rig.comms[0].revoke().unwrap();
     expect_error(event.is_done(), Aborted, &["barrier", "revoked"]);
-    assert_eq!(rig.machine.stats().communicators, 2);
+    rig.assert_count(|stats| stats.communicators, 2);
     rig.comms[0].revoke().unwrap();
 }

@@ -20,7 +20,7 @@ fn nothing_reaches_nccl_while_it_is_suspended() {
         .unwrap();
 
     comm.suspend().unwrap();
-    let ops = rig.machine.stats().nccl_ops;
+    let ops = rig.count(|stats| stats.nccl_ops);
     for refused in [
         comm.all_reduce_in_place(&mut buffer, Sum).enqueue(),
         group([comm.all_reduce_in_place(&mut buffer, Sum)]),
@@ -30,7 +30,7 @@ fn nothing_reaches_nccl_while_it_is_suspended() {
     ] {
         assert!(!expect_error(refused, InvalidArgument, &["suspended"]).is_fatal());
     }
-    assert_eq!(rig.machine.stats().nccl_ops, ops);
+    assert_eq!(rig.count(|stats| stats.nccl_ops), ops);
 
     comm.resume().unwrap();
     graph.replay().unwrap();
@@ -42,7 +42,7 @@ fn a_suspended_communicator_closes() {
     let mut rig = Rig::new(2);
     on_each(&rig.comms, |comm| comm.suspend().unwrap());
     rig.comms.drain(..).for_each(|comm| comm.close().unwrap());
-    assert_eq!(rig.machine.stats().communicators, 0);
+    rig.assert_count(|stats| stats.communicators, 0);
 }
 
 #[test]

@@ -43,8 +43,8 @@ fn a_replay_that_a_rank_misses_times_out_and_its_failure_sticks_to_the_stream() 
 
         rig.comms.remove(1).close().unwrap();
         rig.comms.clear();
-        eventually("the communicators are freed under their graphs", || {
-            rig.machine.stats().communicators == 0
+        rig.await_counts("the communicators are freed under their graphs", |stats| {
+            stats.communicators == 0
         });
         rig.assert_works(&rig.more_comms(&Config::default()));
     }

@@ -12,8 +12,7 @@ use super::{ranks_plus_one, summing};
 
 #[track_caller]
 fn expect_left(rig: &Rig, communicators: u64) {
-    eventually("all is freed", || {
-        let stats = rig.machine.stats();
+    rig.await_counts("all is freed", |stats| {
         (stats.communicators, stats.graphs, stats.allocations) == (communicators, 0, 0)
     });
 }
@@ -59,8 +58,7 @@ fn closing_a_communicator_ends_its_graphs_after_their_replays() {
     for comm in rig.comms.drain(..) {
         comm.close().unwrap();
     }
-    let stats = rig.machine.stats();
-    assert_eq!((stats.communicators, stats.graphs), (0, 0));
+    rig.assert_count(|stats| (stats.communicators, stats.graphs), (0, 0));
     expect_error(graph.replay(), Aborted, &["replaying a graph", "closed"]);
     assert_eq!(buffers[0].to_vec().unwrap(), [3; 4]);
 }
@@ -90,8 +88,7 @@ fn a_forgotten_graph_leaks_its_memory_but_does_not_hold_up_a_close() {
         comm.close().unwrap();
     }
     rig.streams.iter().for_each(|s| s.synchronize().unwrap());
-    let stats = rig.machine.stats();
-    assert_eq!((stats.communicators, stats.allocations), (0, 2));
+    rig.assert_count(|stats| (stats.communicators, stats.allocations), (0, 2));
 }
 
 #[test]

@@ -103,7 +103,7 @@ fn a_refused_op_does_not_tie_the_graph_to_its_stream() {
         capture.add(rig.comms[0].send(&on_side, 0))
     });
     let graph = capture.finish().unwrap();
-    assert_eq!(rig.machine.stats().graphs, 1);
+    rig.assert_count(|stats| stats.graphs, 1);
 
     rig.comms[0].barrier(&side).enqueue().unwrap();
     rig.comms[0].abort();

@@ -74,7 +74,7 @@ fn bus_factors_are_those_of_nccl_tests() {
 }
 
 #[test]
-fn time_is_taken_on_the_device_and_nothing_waits_for_it() {
+fn time_is_taken_on_the_device_and_nothing_waits_for_it_on_the_emulator() {
     let rig = Rig::new(2);
     let profiler = attached(&rig);
     let mut buffers = [0, 1].map(|rank| rig.buffer(rank, &[1u8; 16]));
@@ -166,12 +166,12 @@ fn an_aborted_op_is_left_out() {
 fn events_stay_bounded_behind_a_stuck_stream_and_are_freed() {
     let rig = Rig::new(1);
     let (profiler, stream) = (Profiler::with_trace_limit(10).unwrap(), &rig.streams[0]);
-    let before = rig.machine.stats().events;
+    let before = rig.count(|stats| stats.events);
     let busy = rig.occupy(stream);
     for _ in 0..17_000 {
         drop(profiler.region(stream, "tick").unwrap());
     }
-    assert!(rig.machine.stats().events <= before + 2 * 16_384 + 2);
+    assert!(rig.count(|stats| stats.events) <= before.map(|events| events + 2 * 16_384 + 2));
     drop(busy);
     stream.synchronize().unwrap();
     let profile = profiler.snapshot();
@@ -179,7 +179,7 @@ fn events_stay_bounded_behind_a_stuck_stream_and_are_freed() {
     assert_eq!(profile.unmeasured(), 17_000 - 16_384);
     assert_eq!(profile.to_chrome_trace().matches("tick").count(), 10);
     drop(profiler);
-    assert!(rig.machine.stats().events <= before + 1);
+    assert!(rig.count(|stats| stats.events) <= before.map(|events| events + 1));
 }
 
 #[test]
@@ -249,7 +249,7 @@ fn the_report_has_a_line_for_each_kind_and_region() {
 }
 
 #[test]
-fn timestamps_span_the_work_between_them() {
+fn timestamps_span_the_work_between_them_on_the_emulator() {
     let rig = Rig::new(2);
     let before = rig.streams[0].timestamp().unwrap();
     delay_next_op(&rig);

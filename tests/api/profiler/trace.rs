@@ -23,7 +23,7 @@ fn ranks_named(trace: &str) -> Vec<String> {
 }
 
 #[test]
-fn a_trace_has_a_row_per_rank_with_ops_inside_their_region() {
+fn a_trace_has_a_row_per_rank_with_ops_inside_their_region_on_the_emulator() {
     let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_micros() as u64;
     let rig = Rig::new(3);
     let (before, profiler) = (now(), attached(&rig));

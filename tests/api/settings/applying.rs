@@ -44,7 +44,7 @@ fn apply(settings: Settings) -> nccl::Result<()> {
 }
 
 #[test]
-fn settings_hold_if_they_come_before_the_runtime_and_are_refused_after_it() {
+fn settings_hold_if_they_come_before_the_runtime_and_are_refused_after_it_on_the_emulator() {
     in_child(Settings::default(), || {
         let tree = || Settings::default().algorithms(Algorithm::Tree);
         apply(tree()).unwrap();
@@ -80,7 +80,7 @@ fn settings_are_too_late_once_other_code_has_loaded_the_library() {
 }
 
 #[test]
-fn a_child_refuses_a_library_that_would_ignore_its_settings() {
+fn a_child_refuses_a_library_that_would_ignore_its_settings_on_the_emulator() {
     in_child(
         Settings::default().algorithms([Algorithm::Ring, Algorithm::Pat]),
         || {

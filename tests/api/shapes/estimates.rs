@@ -34,7 +34,7 @@ fn every_bundle_counts_and_ops_of_similar_size_share_one() {
 #[test]
 fn one_thread_can_ask_for_ranks_that_are_not_connected_yet() {
     let rig = Rig::new(3);
-    let comms = Communicator::init_all(&rig.runtime.devices(), &Config::default()).unwrap();
+    let comms = Communicator::init_all(&rig.devices, &Config::default()).unwrap();
     assert_eq!(
         time_of(&rig, &comms, &[8, 4096]),
         time_of(&rig, &rig.comms, &[8, 4096])
@@ -55,7 +55,7 @@ fn what_a_simulation_would_spoil_never_reaches_nccl() {
     let rig = Rig::new(2);
     let comm = &rig.comms[0];
     let (src, mut dst) = (rig.buffer(0, &[1u8, 2]), rig.buffer(0, &[0u8; 2]));
-    let before = rig.machine.stats().nccl_ops;
+    let before = rig.count(|stats| stats.nccl_ops);
     for refused in [
         estimate([comm.barrier(src.stream()), comm.send(&src, 1)]),
         estimate([comm.all_to_all(&src, &mut dst)]),
@@ -64,7 +64,7 @@ fn what_a_simulation_would_spoil_never_reaches_nccl() {
     ] {
         assert!(!expect_error(refused, Unsupported, &["no estimate"]).is_fatal());
     }
-    assert_eq!(rig.machine.stats().nccl_ops, before);
+    assert_eq!(rig.count(|stats| stats.nccl_ops), before);
     assert_refused(&rig, &["root is 2"], || {
         estimate([comm.broadcast_in_place(&mut dst, 2)]).map(drop)
     });

@@ -12,8 +12,7 @@ use super::{open, registrable};
 
 #[track_caller]
 pub fn expect_freed(rig: &Rig) {
-    eventually("the memory and its registrations are gone", || {
-        let stats = rig.machine.stats();
+    rig.await_counts("the memory and its registrations are gone", |stats| {
         (stats.allocations, stats.registrations, stats.windows) == (0, 0, 0)
     });
 }
@@ -49,16 +48,18 @@ fn a_drop_neither_waits_for_the_stream_nor_frees_or_deregisters_under_it() {
 
     // Once a later drop on the same device has been dealt with, those have been looked at.
     let idle = Stream::new(witness.stream().device()).unwrap();
-    let before = rig.machine.stats().registrations;
+    let before = rig.count(|stats| stats.registrations);
     let mut later = DeviceBuffer::<u8>::registrable(&idle, 1).unwrap();
     rig.comms[0].register(&mut later).unwrap();
     drop(later);
-    eventually("the later one is deregistered", || {
-        rig.machine.stats().registrations <= before
+    rig.await_counts("the later one is deregistered", |stats| {
+        Some(stats.registrations) <= before
     });
-    let stats = rig.machine.stats();
-    assert_eq!((stats.registrations, stats.windows), (before, 2));
-    assert!(stats.allocations >= 3);
+    rig.assert_count(
+        |stats| (Some(stats.registrations), stats.windows),
+        (before, 2),
+    );
+    rig.assert_count(|stats| stats.allocations >= 3, true);
 
     drop(holds);
     assert_eq!(witness.to_vec().unwrap(), [3; 1024]);
@@ -75,7 +76,7 @@ fn buffers_outlive_a_closed_communicator_and_register_with_the_next() {
     open(&rig.comms, &mut buffers).unwrap();
     group(sums(&comms, &mut buffers)).unwrap();
     comms.into_iter().try_for_each(Communicator::close).unwrap();
-    assert_eq!(rig.machine.stats().windows, 2);
+    rig.assert_count(|stats| stats.windows, 2);
     group(sums(&rig.comms, &mut buffers)).unwrap();
     assert_eq!(buffers[1].to_vec().unwrap(), [6; 1024]);
     drop(buffers);
@@ -126,7 +127,7 @@ fn a_graph_keeps_the_windows_that_it_captured() {
     drop(buffers);
     // This waits for the windows that are on their way out.
     let others = registered(&rig, &rig.comms);
-    assert_eq!(rig.machine.stats().windows, 4);
+    rig.assert_count(|stats| stats.windows, 4);
     graph.replay().unwrap();
     assert_eq!(witness.to_vec().unwrap(), [3; 1024]);
     drop((graph, others, witness));
@@ -134,7 +135,7 @@ fn a_graph_keeps_the_windows_that_it_captured() {
 }
 
 #[test]
-fn a_dropped_window_is_gone_before_the_next_is_registered() {
+fn a_dropped_window_is_gone_before_the_next_is_registered_on_the_emulator() {
     let rig = Rig::new(2);
     for _ in 0..5 {
         let _buffers = registered(&rig, &rig.comms);
@@ -163,7 +164,7 @@ fn one_thread_drops_registered_buffers_while_another_uses_the_communicator() {
 }
 
 #[test]
-fn a_borrowed_communicator_is_left_with_no_registration_or_else_with_its_memory() {
+fn a_borrowed_communicator_is_left_with_no_registration_or_else_with_its_memory_on_the_emulator() {
     let rig = Rig::new(1);
     let borrow = || {
         let (raw, config) = (rig.comms[0].as_raw(), Config::default());

@@ -99,7 +99,7 @@ fn an_empty_view_lies_in_no_window() {
 }
 
 #[test]
-fn old_libraries_name_the_version_that_has_each_call_and_flag() {
+fn old_libraries_name_the_version_that_has_each_call_and_flag_on_the_emulator() {
     let rig = posing(Pose::V2_18);
     let mut plain = [rig.buffer(0, &[1])];
     let refused = DynBuffer::registrable_of(&rig.streams[0], DataType::U8, 1);
@@ -125,7 +125,7 @@ fn old_libraries_name_the_version_that_has_each_call_and_flag() {
 }
 
 #[test]
-fn the_allocator_refuses_what_cannot_fit_and_reuses_what_was_just_dropped() {
+fn the_allocator_refuses_what_cannot_fit_and_reuses_what_was_just_dropped_on_the_emulator() {
     let machine = Machine::builder(1).capacity(64 << 20).build().unwrap();
     let rig = Rig::on(machine, &Config::default());
     let allocate = |bytes| DeviceBuffer::<u8>::registrable(&rig.streams[0], bytes);
@@ -167,7 +167,7 @@ fn the_per_thread_stream_owns_no_registrable_buffer() {
 }
 
 #[test]
-fn where_nccl_makes_no_windows_the_buffers_and_communicators_still_work() {
+fn where_nccl_makes_no_windows_the_buffers_and_communicators_still_work_on_the_emulator() {
     let machine = Machine::builder(2).windows(false).build().unwrap();
     let rig = Rig::on(machine, &Config::default());
     let mut buffers = registrable(&rig);

@@ -82,7 +82,7 @@ fn judge(plan: &Plan, logs: &[String]) -> std::result::Result<(), &'static str> 
 fn run(plan: &Plan, rank: &Rank) -> Result<String> {
     let stream = Stream::new(rank.device())?;
     let comm = connect(plan, rank, &stream);
-    let mut log = String::new();
+    let (mut log, is_victim) = (String::new(), rank.index() == plan.victim);
     let rounds = catch_unwind(AssertUnwindSafe(|| {
         // Moved in, so that a panic drops it.
         let comm = comm;
@@ -98,20 +98,23 @@ fn run(plan: &Plan, rank: &Rank) -> Result<String> {
     }));
     match rounds {
         Err(panic) if !panic.is::<Mishap>() => resume_unwind(panic),
-        _ => stream.recover().map(|()| log),
+        _ => {
+            if plan.mishap == Mishap::Stall && rank.machine().is_none() && !is_victim {
+                rank.barrier();
+            }
+            stream.recover().map(|()| log)
+        }
     }
 }
 
 /// Connects everything first: without revoke, nothing could end a call that waits for the victim.
 fn connect(plan: &Plan, rank: &Rank, stream: &Stream) -> Communicator {
-    let timeout = if plan.mishap == Mishap::None {
-        PATIENCE
-    } else {
-        Duration::from_millis(500)
+    // The timeout also bounds init, which takes seconds on GPUs.
+    let (mut timeout, growth) = match (plan.mishap, rank.machine()) {
+        (Mishap::None, _) => (PATIENCE, 1),
+        (_, Some(_)) => (Duration::from_millis(500), 1),
+        (_, None) => (Duration::from_secs(3), 2),
     };
-    let config = Config::default()
-        .timeout(timeout)
-        .watch_each_op(plan.watch_each_op);
     let all_succeeded = |ok: bool| {
         rank.exchange(&ok.to_string())
             .iter()
@@ -120,7 +123,8 @@ fn connect(plan: &Plan, rank: &Rank, stream: &Stream) -> Communicator {
     let [src, mut dst] = [(); 2].map(|()| DeviceBuffer::<u8>::zeros(stream, plan.ranks).unwrap());
     // On a busy machine the short timeout can strike here.
     loop {
-        let comm = rank.connect(&config);
+        let config = Config::default().timeout(timeout);
+        let comm = rank.connect(&config.watch_each_op(plan.watch_each_op));
         if let (true, Ok(comm)) = (all_succeeded(comm.is_ok()), comm) {
             let connected = group([comm.barrier(stream), comm.all_to_all(&src, &mut dst)])
                 .and_then(|()| stream.synchronize());
@@ -130,6 +134,7 @@ fn connect(plan: &Plan, rank: &Rank, stream: &Stream) -> Communicator {
             comm.abort();
         }
         stream.recover().unwrap();
+        timeout *= growth;
     }
 }
 
@@ -151,10 +156,14 @@ fn run_round(
                     Mishap::None => {}
                     // From another thread, so that it can land in the middle of a call or an op.
                     Mishap::Abort => drop(scope.spawn(move || (pause(), comm.abort()))),
-                    Mishap::Stall => rank
-                        .machine()?
-                        .inject(me, Fault::StallOp { nth: 0 })
-                        .unwrap(),
+                    Mishap::Stall => match rank.machine() {
+                        Some(machine) => machine.inject(me, Fault::StallOp { nth: 0 }).unwrap(),
+                        // On GPUs the host stalls, until all other ranks have given up and closed.
+                        None => {
+                            rank.barrier();
+                            return None;
+                        }
+                    },
                     Mishap::Drop => return None,
                     Mishap::Panic => {
                         pause();

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use nccl::emu::Pose;
-use nccl_workspace::Layout;
+use nccl_workspace::{Layout, on_gpus};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Kind {
@@ -90,7 +90,8 @@ impl Plan {
         Plan {
             ranks,
             layout,
-            silent: rng.bool(),
+            // A real NCCL has no checker.
+            silent: rng.bool() || on_gpus(),
             pose: [Pose::Latest, Pose::Latest, Pose::V2_27, Pose::V2_18][rng.usize(..4)],
             watch_each_op: rng.bool(),
             rounds: rounds.into_iter().chain([vec![last]]).collect(),
