@@ -1,5 +1,6 @@
 //! Whether a test runs on the installed NCCL and CUDA or on the emulator.
 
+use std::time::Duration;
 use std::{env, thread};
 
 use nccl::{Device, Runtime};
@@ -15,6 +16,12 @@ pub fn on_gpus() -> bool {
     let test = thread::current();
     asked.trim().eq_ignore_ascii_case("cuda")
         && !test.name().is_some_and(|test| test.contains("emulator"))
+}
+
+/// A timeout that is meant to strike. On GPUs it is longer than `emulated`, as it also bounds init,
+/// which takes seconds there.
+pub fn short_timeout(emulated: Duration) -> Duration {
+    emulated + Duration::from_secs(if on_gpus() { 8 } else { 0 })
 }
 
 /// `count` devices of a new runtime: real ones if the test is [`on_gpus`], or else emulated ones.

@@ -13,6 +13,6 @@ mod job;
 mod rig;
 
 pub use cache::torch_bin;
-pub use gpus::{devices, on_gpus};
+pub use gpus::{devices, on_gpus, short_timeout};
 pub use job::{Job, Layout, Outcome, Rank};
 pub use rig::{Emulator, PATIENCE, Rig, eventually, expect_error};

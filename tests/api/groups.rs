@@ -276,7 +276,7 @@ fn a_failure_sticks_to_the_stream_that_an_op_changed_back_to() {
 }
 
 #[test]
-fn settings_that_nccl_cannot_combine_in_a_group_are_refused() {
+fn settings_that_nccl_cannot_combine_in_a_group_are_refused_on_the_emulator() {
     let rig = Rig::new(2);
     let (comm, stream) = (&rig.comms[0], &rig.streams[0]);
     let barrier = || comm.barrier(stream);

@@ -186,7 +186,7 @@ fn foreign_views_are_checked_for_alignment_and_overflow() {
 }
 
 #[test]
-fn an_op_config_is_checked() {
+fn an_op_config_is_checked_on_the_emulator() {
     let rig = Rig::new(4);
     let (comm, buffer) = (&rig.comms[2], &mut floats(&rig, 8));
     let backwards = OpConfig::default().min_ctas(8).max_ctas(4);

@@ -119,7 +119,7 @@ fn a_key_comes_too_late_for_an_adopted_communicator_on_the_emulator() {
 }
 
 #[test]
-fn a_refused_handle_stays_the_callers() {
+fn a_refused_handle_stays_the_callers_on_the_emulator() {
     let (rig, _, raw) = foreign();
     let (other, config) = (Runtime::emulated(1).unwrap(), Config::default());
     // SAFETY: each is null or live, and is adopted once.

@@ -4,7 +4,7 @@ use std::time::Duration;
 use nccl::ErrorKind::{InvalidArgument, Timeout, Unsupported};
 use nccl::emu::Machine;
 use nccl::{Communicator, Config, DeviceBuffer, ReduceOp::Sum, Stream, group};
-use nccl_workspace::{Job, Layout, Rig, devices, expect_error};
+use nccl_workspace::{Job, Layout, Rig, devices, expect_error, short_timeout};
 
 use super::{brief, on_each};
 
@@ -70,7 +70,7 @@ fn a_bad_grow_is_refused_and_leaves_the_communicator_usable() {
 #[test]
 fn a_grow_that_nobody_joins_times_out_and_so_does_a_join_that_nobody_grows() {
     // The parent's timeout is also how long its drop waits for the abandoned call.
-    let config = Config::default().timeout(Duration::from_secs(3));
+    let config = Config::default().timeout(short_timeout(Duration::from_secs(3)));
     let rig = Rig::on(Machine::new(1).unwrap(), &config);
     let id = rig.comms[0].grow_id().unwrap();
     expect_error(

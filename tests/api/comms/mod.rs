@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use nccl::emu::{Machine, Pose};
 use nccl::{Communicator, Config};
-use nccl_workspace::Rig;
+use nccl_workspace::{Rig, short_timeout};
 
 /// Runs `call` on a thread for each communicator.
 fn on_each<T: Send>(comms: &[Communicator], call: impl Fn(&Communicator) -> T + Sync) -> Vec<T> {
@@ -37,7 +37,7 @@ fn on_each<T: Send>(comms: &[Communicator], call: impl Fn(&Communicator) -> T + 
 
 /// For a call that is meant to time out.
 fn brief() -> Config {
-    Config::default().timeout(Duration::from_millis(300))
+    Config::default().timeout(short_timeout(Duration::from_millis(300)))
 }
 
 /// Ranks that, as over NVLink, never hear of each other's failures.

@@ -7,12 +7,12 @@ use nccl::ErrorKind::{Aborted, InvalidArgument, Timeout};
 use nccl::ReduceOp::Sum;
 use nccl::emu::{Machine, Pose};
 use nccl::{Capture, Config, DeviceBuffer, Error, Graph, Observer, OpRecord, Result, Supervisor};
-use nccl_workspace::{Rig, eventually, expect_error};
+use nccl_workspace::{Rig, eventually, expect_error, short_timeout};
 
 use super::{ranks_plus_one, summing};
 
 fn hasty() -> Config {
-    Config::default().timeout(Duration::from_millis(300))
+    Config::default().timeout(short_timeout(Duration::from_millis(300)))
 }
 
 /// A graph for each rank, as if each were in its own process.

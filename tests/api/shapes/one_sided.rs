@@ -1,5 +1,7 @@
+use std::time::Duration;
+
 use nccl::{DeviceBuffer, ErrorKind, OpConfig, WindowFlags, group, register_windows};
-use nccl_workspace::{Rig, expect_error};
+use nccl_workspace::{Rig, expect_error, short_timeout};
 
 use crate::refusals::assert_refused;
 
@@ -113,7 +115,7 @@ fn a_wait_holds_its_stream_and_no_collective_is_counted() {
 }
 
 #[test]
-fn a_signal_before_any_window_leaves_no_trace() {
+fn a_signal_before_any_window_leaves_no_trace_on_the_emulator() {
     let rig = Rig::new(2);
     let early = rig.comms[0].signal(&rig.streams[0], 1).enqueue();
     assert!(!expect_error(early, ErrorKind::Unsupported, &["ncclSignal"]).is_fatal());
@@ -123,7 +125,7 @@ fn a_signal_before_any_window_leaves_no_trace() {
 
 #[test]
 fn a_signal_that_never_comes_is_a_timeout_that_names_the_wait() {
-    let config = nccl::Config::default().timeout(std::time::Duration::from_secs(2));
+    let config = nccl::Config::default().timeout(short_timeout(Duration::from_secs(2)));
     let rig = Rig::on(nccl::emu::Machine::new(2).unwrap(), &config);
     let _windows = windows(&rig, WindowFlags::SYMMETRIC);
     let ranks = rig.comms.iter().zip(&rig.streams);

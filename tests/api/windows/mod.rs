@@ -7,7 +7,7 @@ use std::time::Duration;
 use nccl::ErrorKind::{InvalidArgument, OutOfMemory, Timeout, Unsupported};
 use nccl::emu::{Machine, Pose};
 use nccl::{Communicator, Config, DataType, DeviceBuffer, DynBuffer, Result, WindowFlags};
-use nccl_workspace::{Rig, expect_error};
+use nccl_workspace::{Rig, expect_error, short_timeout};
 
 use crate::refusals::assert_refused;
 
@@ -145,7 +145,7 @@ fn the_allocator_refuses_what_cannot_fit_and_reuses_what_was_just_dropped_on_the
 
 #[test]
 fn a_window_that_a_rank_never_registers_times_out() {
-    let config = Config::default().timeout(Duration::from_millis(300));
+    let config = Config::default().timeout(short_timeout(Duration::from_millis(300)));
     let mut rig = Rig::on(Machine::builder(2).silent(true).build().unwrap(), &config);
     let mut buffers = registrable(&rig);
     let phrases = ["register_window on rank 0 of 2", "a rank may be dead"];
