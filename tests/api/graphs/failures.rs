@@ -7,12 +7,12 @@ use nccl::ErrorKind::{Aborted, InvalidArgument, Timeout};
 use nccl::ReduceOp::Sum;
 use nccl::emu::{Machine, Pose};
 use nccl::{Capture, Config, DeviceBuffer, Error, Graph, Observer, OpRecord, Result, Supervisor};
-use nccl_workspace::{Rig, eventually, expect_error};
+use nccl_workspace::{Rig, eventually, expect_error, short_timeout};
 
 use super::{ranks_plus_one, summing};
 
 fn hasty() -> Config {
-    Config::default().timeout(Duration::from_millis(300))
+    Config::default().timeout(short_timeout(Duration::from_millis(300)))
 }
 
 /// A graph for each rank, as if each were in its own process.
@@ -43,8 +43,8 @@ fn a_replay_that_a_rank_misses_times_out_and_its_failure_sticks_to_the_stream() 
 
         rig.comms.remove(1).close().unwrap();
         rig.comms.clear();
-        eventually("the communicators are freed under their graphs", || {
-            rig.machine.stats().communicators == 0
+        rig.await_counts("the communicators are freed under their graphs", |stats| {
+            stats.communicators == 0
         });
         rig.assert_works(&rig.more_comms(&Config::default()));
     }

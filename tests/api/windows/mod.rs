@@ -7,7 +7,7 @@ use std::time::Duration;
 use nccl::ErrorKind::{InvalidArgument, OutOfMemory, Timeout, Unsupported};
 use nccl::emu::{Machine, Pose};
 use nccl::{Communicator, Config, DataType, DeviceBuffer, DynBuffer, Result, WindowFlags};
-use nccl_workspace::{Rig, expect_error};
+use nccl_workspace::{Rig, expect_error, short_timeout};
 
 use crate::refusals::assert_refused;
 
@@ -99,7 +99,7 @@ fn an_empty_view_lies_in_no_window() {
 }
 
 #[test]
-fn old_libraries_name_the_version_that_has_each_call_and_flag() {
+fn old_libraries_name_the_version_that_has_each_call_and_flag_on_the_emulator() {
     let rig = posing(Pose::V2_18);
     let mut plain = [rig.buffer(0, &[1])];
     let refused = DynBuffer::registrable_of(&rig.streams[0], DataType::U8, 1);
@@ -125,7 +125,7 @@ fn old_libraries_name_the_version_that_has_each_call_and_flag() {
 }
 
 #[test]
-fn the_allocator_refuses_what_cannot_fit_and_reuses_what_was_just_dropped() {
+fn the_allocator_refuses_what_cannot_fit_and_reuses_what_was_just_dropped_on_the_emulator() {
     let machine = Machine::builder(1).capacity(64 << 20).build().unwrap();
     let rig = Rig::on(machine, &Config::default());
     let allocate = |bytes| DeviceBuffer::<u8>::registrable(&rig.streams[0], bytes);
@@ -145,7 +145,7 @@ fn the_allocator_refuses_what_cannot_fit_and_reuses_what_was_just_dropped() {
 
 #[test]
 fn a_window_that_a_rank_never_registers_times_out() {
-    let config = Config::default().timeout(Duration::from_millis(300));
+    let config = Config::default().timeout(short_timeout(Duration::from_millis(300)));
     let mut rig = Rig::on(Machine::builder(2).silent(true).build().unwrap(), &config);
     let mut buffers = registrable(&rig);
     let phrases = ["register_window on rank 0 of 2", "a rank may be dead"];
@@ -167,7 +167,7 @@ fn the_per_thread_stream_owns_no_registrable_buffer() {
 }
 
 #[test]
-fn where_nccl_makes_no_windows_the_buffers_and_communicators_still_work() {
+fn where_nccl_makes_no_windows_the_buffers_and_communicators_still_work_on_the_emulator() {
     let machine = Machine::builder(2).windows(false).build().unwrap();
     let rig = Rig::on(machine, &Config::default());
     let mut buffers = registrable(&rig);
