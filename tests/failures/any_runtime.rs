@@ -103,14 +103,14 @@ fn two_aborts_and_a_drop_during_unwinding_give_no_garbage() {
 }
 
 #[test]
-fn an_enqueue_stuck_in_its_first_connection_times_out_where_nccl_can_revoke() {
+fn an_enqueue_stuck_in_its_first_connection_times_out_from_nccl_2_22() {
     two_processes(|rank| {
         let stream = Stream::new(rank.device())?;
         let (comm, mut buffer) = connected(rank, &config(rank), &stream)?;
-        let can_revoke = rank.runtime().nccl_version() >= Version::new(2, 28, 7);
+        let can_end_it = rank.runtime().nccl_version() >= Version::new(2, 22, 0);
         if rank.index() == 0 {
             expect_error(comm.send(&buffer, 1).enqueue(), Timeout, &["send #1"]);
-        } else if !can_revoke {
+        } else if !can_end_it {
             // Only the peer's coming can end the call, which must then report the missed deadline.
             thread::sleep(Duration::from_secs(if rank.runtime().is_emulated() {
                 5

@@ -10,7 +10,7 @@ use nccl::emu::{Fault, InitFailure, Machine, Pose};
 use nccl::{Communicator, Config, PinnedBuffer, Runtime, Stream, group};
 use nccl_workspace::{PATIENCE, Rig, eventually, expect_error};
 
-use crate::{MODES, SHORT, assert_times_out, bounded, here, in_each_mode, short};
+use crate::{SHORT, assert_times_out, bounded, here, in_each_mode, short};
 
 #[test]
 fn an_init_that_misses_a_rank_times_out_and_cleans_up_if_the_rank_comes_late() {
@@ -118,18 +118,21 @@ fn an_op_that_never_ends_times_out_in_every_kind_of_wait_and_is_named() {
 
 #[test]
 fn an_enqueue_stuck_in_its_first_connection_times_out() {
-    for mode in MODES.into_iter().filter(|mode| mode.revoke) {
+    in_each_mode(|mode| {
         let rig = mode.rig(2, &short());
-        assert_times_out(&["send #1 (1 x i32, to rank 1)", file!()], || {
+        let phrases = ["send #1 (1 x i32, to rank 1)", file!(), "a first use waits"];
+        assert_times_out(&phrases, || {
             rig.comms[0].send(&rig.buffer(0, &[1]), 1).enqueue()
         });
-    }
+    });
 }
 
 #[test]
-fn without_revoke_only_the_stuck_enqueue_itself_waits_on() {
-    for mode in MODES.into_iter().filter(|mode| !mode.revoke) {
-        let rig = mode.rig(2, &short());
+fn before_2_22_only_the_stuck_enqueue_itself_waits_on() {
+    for silent in [false, true] {
+        let machine = Machine::builder(2).silent(silent).pose(Pose::V2_18).build();
+        let rig = Rig::on(machine.unwrap(), &short());
+        let peer_data = &mut rig.buffer(1, &[0]);
         let comm = &rig.comms[0];
         thread::scope(|scope| {
             let stuck = scope.spawn(|| comm.send(&rig.buffer(0, &[1]), 1).enqueue());
@@ -143,7 +146,7 @@ fn without_revoke_only_the_stuck_enqueue_itself_waits_on() {
             );
             assert!(!stuck.is_finished());
             // Its outcome depends on whether rank 0 is freed first.
-            let _ = rig.comms[1].recv(&mut rig.buffer(1, &[0]), 0).enqueue();
+            let _ = rig.comms[1].recv(peer_data, 0).enqueue();
             expect_error(stuck.join().unwrap(), Timeout, &["send #1"]);
         });
     }
@@ -198,12 +201,10 @@ fn an_abort_wakes_every_waiter() {
                 scope.spawn(|| pollster::block_on(event.clone().into_future())),
                 scope.spawn(|| comm.split(Some(0), 0, &Config::default()).map(drop)),
             ];
-            if mode.revoke {
-                waiters.push(scope.spawn(|| comm.send(&rig.buffer(0, &[1]), 1).enqueue()));
-                eventually("the send is issued", || {
-                    comm.flight_record().ops().len() == 3
-                });
-            }
+            waiters.push(scope.spawn(|| comm.send(&rig.buffer(0, &[1]), 1).enqueue()));
+            eventually("the send is issued", || {
+                comm.flight_record().ops().len() == 3
+            });
             comm.abort();
             for waiter in waiters {
                 expect_error(

@@ -4,12 +4,16 @@ mod any_runtime;
 mod chaos;
 mod checker;
 mod deadlines;
+#[cfg(target_os = "linux")]
+mod endings;
 mod exit;
 mod futures;
 #[cfg(target_os = "linux")]
 mod leaks;
+mod peer_writes;
 mod propagation;
 mod recorder;
+mod stuck_calls;
 mod supervisor;
 mod teardown;
 
@@ -31,12 +35,12 @@ fn short() -> Config {
 #[derive(Clone, Copy, Debug)]
 struct Mode {
     silent: bool,
-    revoke: bool,
+    latest: bool,
 }
 
 impl Mode {
     fn builder(self, devices: usize) -> Builder {
-        let pose = if self.revoke {
+        let pose = if self.latest {
             Pose::Latest
         } else {
             Pose::V2_27
@@ -52,23 +56,23 @@ impl Mode {
 const MODES: [Mode; 4] = [
     Mode {
         silent: false,
-        revoke: true,
+        latest: true,
     },
     Mode {
         silent: true,
-        revoke: true,
+        latest: true,
     },
     Mode {
         silent: false,
-        revoke: false,
+        latest: false,
     },
     Mode {
         silent: true,
-        revoke: false,
+        latest: false,
     },
 ];
 
-/// Runs `test` in checking and in silent mode, with and without `ncclCommRevoke`. They mostly wait,
+/// Runs `test` in checking and in silent mode, as the latest NCCL and as 2.27. They mostly wait,
 /// so they run side by side.
 fn in_each_mode(test: impl Fn(Mode) + Sync) {
     let name = thread::current().name().unwrap_or_default().to_owned();

@@ -21,7 +21,7 @@ impl Communicator {
     /// touches the handle: when the result is closed or dropped, or later if a graph has captured it
     /// or a call is stuck in NCCL.
     ///
-    /// The handle is never destroyed, aborted or revoked. So a timeout or an [`abort`](Self::abort)
+    /// The handle is never destroyed, aborted or stopped. So a timeout or an [`abort`](Self::abort)
     /// fails the waits here, but the kernels run on until the owner stops them. For the same reason,
     /// a split or shrink that would share its resources is refused.
     ///
@@ -43,6 +43,8 @@ impl Communicator {
     /// - It must not be revoked or finalized, nor share resources with a communicator that exists.
     /// - If other ranks are in this process, they must be wrapped too, or they cannot read this
     ///   crate's buffers.
+    /// - If a graph of this crate has captured it, the owner must not capture or register memory on it
+    ///   during its next eleven launches after `owner` is dropped, as NCCL remembers the old addresses.
     /// - The owner may use it, but never during a call on the result or while that has it suspended,
     ///   and not to revoke, suspend, shrink or free it until `owner` is dropped. A call that has timed
     ///   out or been aborted may still be inside NCCL, so it lasts until then too.

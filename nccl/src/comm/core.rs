@@ -50,6 +50,8 @@ pub(crate) struct Core {
     /// The caller inside the gate keeps its own deadline: a split, a shrink or a supervisor.
     pub self_timed: AtomicBool,
     pub needs_approval: AtomicBool,
+    /// Names the latest call that was made for several communicators at once; zero once it has ended.
+    pub(super) joint_call: AtomicU64,
     /// The thread that has the turn and is in `Supervisor::approve`.
     pub approver: Mutex<Option<ThreadId>>,
     /// Grows by one when a split begins, and by one when it ends.
@@ -143,6 +145,7 @@ impl Core {
             keeper: terms.keeper.map(|keeper| Mutex::new(Some(keeper))),
             self_timed: AtomicBool::new(false),
             needs_approval: AtomicBool::new(false),
+            joint_call: AtomicU64::new(0),
             approver: Mutex::default(),
             split_edges: AtomicU64::new(0),
             lanes: Mutex::default(),

@@ -66,11 +66,8 @@ impl Core {
         if self.gate.state() != State::Aborting {
             return Ok(());
         }
-        self.fail_siblings_that_may_write();
         let abort = self.raise_abort_flag()?;
-        if abort.is_some() {
-            let _ = self.context().adopt_thread();
-        }
+        self.end_joint_call();
         // Communicators that share resources also share their sockets to the peers.
         let sharing = self.kin.iter().flat_map(|kin| kin.members());
         let sharing: Vec<_> = sharing.filter(|other| !Arc::ptr_eq(other, self)).collect();
@@ -82,9 +79,11 @@ impl Core {
         }
 
         drop(self.gate.enter(|state| state == State::Aborting));
-        if abort.is_none() {
-            self.adopt_thread_if_cuda_answers();
+        match abort {
+            Some(_) => _ = self.context().adopt_thread(),
+            None => _ = self.adopt_thread_if_cuda_answers(),
         }
+        self.fail_siblings_that_may_write();
         self.end_graphs();
         if registered || abort.is_some() && !sharing.is_empty() {
             self.with_last_turn(|turn| self.stop_traffic(turn, &sharing))?;

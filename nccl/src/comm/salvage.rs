@@ -114,9 +114,14 @@ fn still_running(core: &Core) -> Error {
 }
 
 fn cannot_shrink(parent: &Core) -> Error {
-    parent.why_shut().during(format!(
-        "NCCL cannot shrink a communicator twice, after an error of its own, or after a call was cut short, so {ADVICE}. The failure was"
-    ))
+    let cause = parent.why_shut();
+    let message = format!(
+        "NCCL cannot shrink a communicator twice, after an error of its own, or after a call was cut short, so {ADVICE}. The failure was: {cause}"
+    );
+    match cause.code() {
+        Some(code) => Error::new(cause.kind(), message).with_code(code),
+        None => Error::new(ErrorKind::Aborted, message),
+    }
 }
 
 fn salvage(

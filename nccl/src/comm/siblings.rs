@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use super::Core;
 use super::state::{State, Trigger};
 use crate::backoff::poll_for;
+use crate::native::GroupedAbort;
 use crate::sync::{Mutex, lock};
 use crate::{Device, Error, ErrorKind, Result};
 
@@ -102,7 +103,12 @@ pub(crate) fn outlast_sibling_writes(device: &Device) -> Result<()> {
     }
     libs.epoch.check()?;
     for rank in device.runtime().0.watchdog.families.ranks() {
-        let exposed = Arc::ptr_eq(rank.context(), device.context()) && rank.siblings_may_write();
+        // An older NCCL's kernels go on while a call is stuck, so their memory is not free yet.
+        let stopping = GroupedAbort::is_supported(libs)
+            || !rank.gate.is_held()
+            || rank.gate.state() >= State::Freeing;
+        let exposed =
+            stopping && Arc::ptr_eq(rank.context(), device.context()) && rank.siblings_may_write();
         let limit = rank.patience();
         if exposed && !poll_for(limit, || Ok(rank.fate_of_siblings().is_some()))? {
             let message = format!(

@@ -19,7 +19,7 @@ use crate::backoff::poll_for;
 use crate::native::{Task, log, nccl};
 
 /// A call that is not stuck gets this long to return, since only an abort can be made beside it.
-const CALL_GRACE: Duration = Duration::from_millis(300);
+pub(super) const CALL_GRACE: Duration = Duration::from_millis(300);
 /// How long CUDA gets to answer a call, or to show that the kernels have ended.
 const CUDA_GRACE: Duration = Duration::from_secs(1);
 /// The newest NCCL whose shrink is known to stop the kernels before it checks its arguments.

@@ -12,7 +12,7 @@ use super::issue::Launch;
 use super::member::{Left, Member};
 use super::{Call, OpKind, agreement, support};
 use crate::backoff::poll;
-use crate::comm::{Core, State, Turn};
+use crate::comm::{Core, State, Turn, call_jointly};
 use crate::native::{Context, NcclFailure, nccl};
 use crate::{Error, ErrorKind, Event, Result, Stream};
 
@@ -126,7 +126,8 @@ pub(super) fn submit(calls: &[Call<'_>], watch: bool) -> Result<Option<Event>> {
     // SAFETY: a group is open unless there is just one call of NCCL's to make.
     unsafe { batch.issue(order, &launches, |to| entered.switch_to(to), &mut issued) };
     // SAFETY: takes no arguments, and the turns keep every handle in the group live.
-    if grouped && let Err(failure) = unsafe { nccl!(libs, ncclGroupEnd()) } {
+    let end_group = || unsafe { nccl!(libs, ncclGroupEnd()) };
+    if grouped && let Err(failure) = call_jointly(batch.cores(), end_group) {
         issued.note_end(first, &batch.member(first).turn, failure);
     }
     drop(aborts_held_off);
@@ -206,7 +207,7 @@ impl<'a, 'b> Batch<'a, 'b> {
         })
     }
 
-    pub fn cores(&self) -> impl Iterator<Item = &'a Arc<Core>> {
+    pub fn cores(&self) -> impl ExactSizeIterator<Item = &'a Arc<Core>> + Clone {
         self.members.iter().map(|member| member.core)
     }
 

@@ -13,6 +13,7 @@ use nccl_sys::NCCL_SIM_INFO_INITIALIZER;
 
 use super::batch::{Batch, Issued};
 use super::{Call, Op, OpKind};
+use crate::comm::call_jointly;
 use crate::native::nccl;
 use crate::{Error, ErrorKind, Result};
 
@@ -64,7 +65,8 @@ pub fn estimate<'a>(ops: impl IntoIterator<Item = Op<'a>>) -> Result<Duration> {
             )
         };
         // SAFETY: the pointer is valid, and the turns keep every handle in the group live.
-        if let Err(failure) = unsafe { nccl!(libs, ncclGroupSimulateEnd(&mut info)) } {
+        let simulate = || unsafe { nccl!(libs, ncclGroupSimulateEnd(&mut info)) };
+        if let Err(failure) = call_jointly(batch.cores(), simulate) {
             issued.note_end(leader, &batch.member(leader).turn, failure);
         }
         if !issued.is_plain_success() {

@@ -34,24 +34,27 @@ fn survivors_shrink_whether_or_not_they_have_seen_the_failure() {
 }
 
 #[test]
-fn without_revoke_only_a_communicator_that_has_not_failed_can_shrink_on_the_emulator() {
-    lose_the_last_rank(Pose::V2_27, 0);
+fn a_failed_communicator_shrinks_from_nccl_2_27_on_the_emulator() {
+    (0..=2).for_each(|aborting| lose_the_last_rank(Pose::V2_27, aborting));
     let (rig, config) = (
-        silent(2, Pose::V2_27, &Config::default()),
+        silent(2, Pose::V2_18, &Config::default()),
         Config::default(),
     );
     expect_error(
-        rig.comms[0].shrink_after_failure(&[], &config),
-        Unsupported,
-        &["2.28.7"],
-    );
-    rig.assert_works(&rig.comms);
-    rig.comms[0].abort();
-    expect_error(
         rig.comms[0].shrink_after_failure(&[1], &config),
         Unsupported,
-        &["2.28.7"],
+        &["2.27"],
     );
+    expect_error(rig.comms[0].revoke(), Unsupported, &["2.27"]);
+    rig.assert_works(&rig.comms);
+}
+
+#[test]
+fn with_split_share_an_empty_list_is_refused() {
+    let rig = silent(2, Pose::Latest, &Config::default().split_share(true));
+    let anew = rig.comms[0].shrink_after_failure(&[], &Config::default());
+    expect_error(anew, InvalidArgument, &["split_share", "init a new"]);
+    rig.assert_works(&rig.comms);
 }
 
 #[test]
@@ -65,7 +68,7 @@ fn a_rank_that_timed_out_shrinks_once() {
     expect_error(
         first.shrink_after_failure(&[1], &config),
         Aborted,
-        &["shrunk already"],
+        &["cannot shrink a communicator twice"],
     );
 }
 

@@ -85,17 +85,12 @@ pub fn the_survivors_of_a_failure_shrink(c: &mut Checker, world: &Communicator) 
 
 pub fn all_ranks_start_anew_after_a_revoke(c: &mut Checker, world: &Communicator) -> Outcome {
     let comm = c.rank.connect(&Config::default())?;
-    if since(c, (28, 7), "revoke before NCCL 2.28.7", comm.revoke())?.is_none() {
+    if since(c, (27, 3), "revoke before NCCL 2.27", comm.revoke())?.is_none() {
         return expect_members(c, &comm, 0..world.size());
     }
     expect_error(comm.barrier(&c.stream).enqueue(), Aborted, &["revoked"]);
     c.stream.recover()?;
-    let anew = comm.shrink_after_failure(&[], &Config::default());
-    if is_nonblocking() {
-        expect_error(anew, Aborted, &["init a new communicator"]);
-        return Ok(());
-    }
-    let anew = anew?;
+    let anew = comm.shrink_after_failure(&[], &Config::default())?;
     expect_members(c, &anew, 0..world.size())?;
     c.rank.barrier();
     Ok(())

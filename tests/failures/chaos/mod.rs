@@ -107,7 +107,7 @@ fn run(plan: &Plan, rank: &Rank) -> Result<String> {
     }
 }
 
-/// Connects everything first: without revoke, nothing could end a call that waits for the victim.
+/// Connects everything first: before NCCL 2.22, nothing could end a call that waits for the victim.
 fn connect(plan: &Plan, rank: &Rank, stream: &Stream) -> Communicator {
     // The timeout also bounds init, which takes seconds on GPUs.
     let (mut timeout, growth) = match (plan.mishap, rank.machine()) {

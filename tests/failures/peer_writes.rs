@@ -1,0 +1,203 @@
+//! Memory that NCCL or a peer still knows by address is not used again, whatever safe code does. The
+//! emulator ends the process with an error if it is, or if a teardown would use freed memory in NCCL.
+
+use std::thread;
+
+use nccl::ErrorKind::{Aborted, InvalidArgument, Remote};
+use nccl::ReduceOp::Sum;
+use nccl::emu::{Machine, Pose};
+use nccl::{Capture, Config, DeviceBuffer, Graph, group};
+use nccl_workspace::{Rig, eventually, expect_error};
+
+/// NCCL shows a registered buffer to its peers only in a large op that is not in place.
+const COUNT: usize = 300_000;
+
+/// An input and an output for each rank.
+type Pairs = Vec<[DeviceBuffer<u32>; 2]>;
+
+fn silent(pose: Pose, config: &Config) -> Rig {
+    let machine = Machine::builder(2).silent(true).pose(pose).build();
+    Rig::on(machine.unwrap(), config)
+}
+
+fn registrable(rig: &Rig) -> Pairs {
+    let buffer = |stream| DeviceBuffer::registrable(stream, COUNT).unwrap();
+    rig.streams
+        .iter()
+        .map(|stream| [buffer(stream), buffer(stream)])
+        .collect()
+}
+
+/// Buffers that both ranks have registered and used.
+fn registered(rig: &Rig) -> Pairs {
+    let mut pairs = registrable(rig);
+    for (comm, pair) in rig.comms.iter().zip(&mut pairs) {
+        pair.iter_mut()
+            .for_each(|buffer| comm.register(buffer).unwrap());
+    }
+    let ranks = rig.comms.iter().zip(&mut pairs);
+    group(ranks.map(|(comm, [input, output])| comm.all_reduce(&*input, output, Sum))).unwrap();
+    rig.streams
+        .iter()
+        .for_each(|stream| stream.synchronize().unwrap());
+    pairs
+}
+
+fn captured(rig: &Rig, pairs: &mut Pairs) -> Graph {
+    let (mut capture, ranks) = (Capture::new(), rig.comms.iter().zip(pairs));
+    let ops = ranks.map(|(comm, [input, output])| comm.all_reduce(&*input, output, Sum));
+    capture.group(ops).unwrap();
+    capture.finish().unwrap()
+}
+
+/// Rank 0 issues an op that rank 1 does not, and gives up.
+fn fail_rank_0(rig: &Rig, [input, output]: &mut [DeviceBuffer<u32>; 2]) {
+    rig.comms[0]
+        .all_reduce(&*input, output, Sum)
+        .enqueue()
+        .unwrap();
+    rig.comms[0].abort();
+}
+
+#[test]
+fn a_stream_recovers_only_without_the_buffers_that_a_late_peer_can_write() {
+    for capture in [false, true] {
+        let rig = silent(Pose::Latest, &Config::default());
+        let mut pairs = if capture {
+            registrable(&rig)
+        } else {
+            registered(&rig)
+        };
+        let _graph = capture.then(|| captured(&rig, &mut pairs));
+        let unregistered = DeviceBuffer::<u32>::registrable(&rig.streams[0], 4).unwrap();
+        fail_rank_0(&rig, &mut pairs[0]);
+        let phrases = ["1200000 bytes", "rank 0 of 2", "Drop that buffer"];
+        expect_error(rig.streams[0].recover(), InvalidArgument, &phrases);
+        expect_error(pairs[0][1].to_vec(), Aborted, &[]);
+        pairs.remove(0);
+        rig.streams[0].recover().unwrap();
+        assert_eq!(unregistered.to_vec().unwrap(), [0; 4]);
+    }
+}
+
+#[test]
+fn a_failed_ranks_registered_memory_is_held_until_its_siblings_have_closed() {
+    let mut rig = silent(Pose::Latest, &Config::default());
+    let mut pairs = registered(&rig);
+    fail_rank_0(&rig, &mut pairs[0]);
+    let addresses = pairs.remove(0).map(|buffer| buffer.view().as_ptr());
+    drop(rig.comms.remove(0));
+    rig.streams[0].recover().unwrap();
+    // This free is queued behind those of the registered buffers.
+    drop(DeviceBuffer::<u32>::registrable(&rig.streams[0], 1).unwrap());
+    eventually("the unregistered buffer is freed", || {
+        rig.machine.stats().allocations <= 4
+    });
+    let fresh = registrable(&rig);
+    assert!(
+        fresh[0]
+            .iter()
+            .all(|buffer| !addresses.contains(&buffer.view().as_ptr()))
+    );
+    drop((fresh, pairs));
+    rig.comms.clear();
+    eventually("all memory is freed", || {
+        rig.machine.stats().allocations == 0
+    });
+}
+
+#[test]
+fn before_2_23_a_failure_stops_the_siblings_before_memory_is_used_again() {
+    let rig = silent(Pose::V2_18, &Config::default());
+    let mut pair = [1, 0].map(|value| rig.buffer(0, &[value; 64]));
+    fail_rank_0(&rig, &mut pair);
+    drop(pair);
+    let fresh = rig.buffer(0, &[7u32; 64]);
+    expect_error(rig.comms[1].check(), Remote, &["rank 0 has failed", "2.23"]);
+    assert_eq!(rig.machine.stats().communicators, 0);
+    rig.streams[0].recover().unwrap();
+    assert_eq!(fresh.to_vec().unwrap(), [7; 64]);
+}
+
+#[test]
+fn capturing_again_and_again_on_new_buffers_is_right_and_frees_the_old_ones() {
+    let rig = silent(Pose::Latest, &Config::default());
+    for round in 1..=30 {
+        let mut pairs = registrable(&rig);
+        pairs
+            .iter_mut()
+            .for_each(|[input, _]| input.view_mut().fill(round).unwrap());
+        captured(&rig, &mut pairs).replay().unwrap();
+        assert!(
+            pairs
+                .iter()
+                .all(|[_, output]| output.to_vec().unwrap() == [2 * round; COUNT])
+        );
+    }
+    eventually("further ops have made NCCL forget the graphs", || {
+        rig.assert_works(&rig.comms);
+        rig.machine.stats().allocations == 0
+    });
+}
+
+#[test]
+fn many_registered_and_captured_buffers_are_ended_cleanly_beside_a_healthy_peer() {
+    for blocking in [true, false] {
+        let mut rig = silent(Pose::Latest, &Config::default().blocking(blocking));
+        let mut pairs: Vec<_> = (0..6).map(|_| registered(&rig)).collect();
+        let mut more: Vec<_> = (0..6).map(|_| registrable(&rig)).collect();
+        let _graphs: Vec<_> = more.iter_mut().map(|pairs| captured(&rig, pairs)).collect();
+        fail_rank_0(&rig, &mut pairs[0][0]);
+        let error = expect_error(rig.comms.remove(0).close(), Aborted, &[]);
+        assert!(!error.to_string().contains("leaks"), "{error}");
+        rig.comms.remove(0).close().unwrap();
+        assert_eq!(rig.machine.stats().communicators, 0);
+    }
+}
+
+#[test]
+fn communicators_that_share_resources_end_their_registrations_together() {
+    let mut rig = silent(Pose::Latest, &Config::default().split_share(true));
+    let children: Vec<_> = thread::scope(|scope| {
+        let split = |comm: &nccl::Communicator| comm.split(Some(0), 0, &Config::default());
+        let threads: Vec<_> = rig
+            .comms
+            .iter()
+            .map(|comm| scope.spawn(move || split(comm)))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap().unwrap().unwrap())
+            .collect()
+    });
+    let parents = std::mem::replace(&mut rig.comms, children);
+    let mut pairs: Vec<_> = (0..6).map(|_| registered(&rig)).collect();
+    fail_rank_0(&rig, &mut pairs[0][0]);
+    let error = expect_error(rig.comms.remove(0).close(), Aborted, &[]);
+    assert!(!error.to_string().contains("then"), "{error}");
+    rig.comms[0].abort();
+    drop((rig.comms.remove(0), parents));
+    eventually("all are freed", || rig.machine.stats().communicators == 0);
+}
+
+#[test]
+fn a_handle_that_nccl_cannot_free_safely_leaks_and_the_error_says_so() {
+    let mut rig = silent(Pose::Latest, &Config::default().blocking(false));
+    let mut pairs: Vec<_> = (0..5).map(|_| registered(&rig)).collect();
+    let comm = rig.comms.remove(0);
+    let issued = comm.flight_record().ops().len();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            eventually("the op is issued", || {
+                comm.flight_record().ops().len() > issued
+            });
+            comm.abort();
+        });
+        expect_error(comm.recv(&mut pairs[0][0][1], 1).enqueue(), Aborted, &[]);
+    });
+    expect_error(
+        comm.close(),
+        Aborted,
+        &["rank 0 of 2 leaks", "non-blocking call"],
+    );
+}

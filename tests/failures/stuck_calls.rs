@@ -1,0 +1,104 @@
+//! A call that is stuck inside NCCL or CUDA is ended, and leaves nothing behind.
+
+use std::thread;
+use std::time::Duration;
+
+use nccl::ErrorKind::{Aborted, Timeout, Unavailable};
+use nccl::emu::{Fault, Machine, Pose};
+use nccl::{Communicator, Config, Runtime, group};
+use nccl_workspace::{eventually, expect_error};
+
+use crate::{bounded, in_each_mode, short};
+
+fn time_out_an_init(runtime: &Runtime) -> nccl::Result<Communicator> {
+    let config = Config::default().timeout(Duration::from_millis(50));
+    Communicator::init(&runtime.device(0)?, &runtime.unique_id()?, 0, 2, &config)
+}
+
+#[test]
+fn an_init_that_timed_out_is_cancelled() {
+    in_each_mode(|mode| {
+        let machine = mode.builder(1).build().unwrap();
+        let runtime = Runtime::on_emulator(&machine).unwrap();
+        // More than may be left inside NCCL.
+        for _ in 0..12 {
+            expect_error(time_out_an_init(&runtime), Timeout, &["init of rank 0"]);
+            eventually("it is aborted", || machine.stats().communicators == 0);
+        }
+    });
+}
+
+#[test]
+fn inits_that_nccl_cannot_cancel_are_refused_after_eight() {
+    let machine = Machine::builder(1).pose(Pose::V2_18).build().unwrap();
+    let runtime = Runtime::on_emulator(&machine).unwrap();
+    for _ in 0..8 {
+        expect_error(time_out_an_init(&runtime), Timeout, &[]);
+    }
+    expect_error(
+        time_out_an_init(&runtime),
+        Unavailable,
+        &["8 earlier inits", "2.22"],
+    );
+}
+
+#[test]
+fn a_shrink_that_timed_out_frees_the_parent_and_the_child() {
+    in_each_mode(|mode| {
+        let rig = mode.rig(3, &Config::default());
+        expect_error(
+            rig.comms[0].shrink_after_failure(&[2], &short()),
+            Timeout,
+            &[],
+        );
+        eventually("only the other ranks are left", || {
+            rig.machine.stats().communicators == 2
+        });
+    });
+}
+
+#[test]
+fn aborting_one_communicator_ends_a_group_that_is_stuck_on_another() {
+    in_each_mode(|mode| {
+        let rig = mode.rig(2, &Config::default());
+        let (first, second) = (&rig.comms[0], rig.more_comms(&Config::default()));
+        let data = rig.buffer(0, &[1u8]);
+        let ops = [first.barrier(&rig.streams[0]), second[0].send(&data, 1)];
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                eventually("the group is issued", || {
+                    second[0].flight_record().ops().len() == 2
+                });
+                first.abort();
+            });
+            expect_error(bounded(|| group(ops)), Aborted, &[]);
+        });
+    });
+}
+
+#[test]
+fn an_enqueue_behind_a_full_queue_times_out_and_names_that_cause() {
+    in_each_mode(|mode| {
+        let rig = mode.rig(2, &short());
+        let (comm, stream) = (&rig.comms[0], &rig.streams[0]);
+        let fill = || (0..1000).try_for_each(|_| group((0..256).map(|_| comm.barrier(stream))));
+        expect_error(fill(), Timeout, &["too many earlier ones are unfinished"]);
+        stream.recover().unwrap();
+    });
+}
+
+#[test]
+fn a_deadline_and_an_abort_stop_the_kernel_although_cuda_does_not_answer() {
+    in_each_mode(|mode| {
+        for (config, kind) in [(short(), Timeout), (Config::default(), Aborted)] {
+            let rig = mode.rig(2, &config);
+            let event = rig.comms[0].barrier(&rig.streams[0]).start().unwrap();
+            rig.machine.inject(0, Fault::BlockCudaCalls).unwrap();
+            if kind == Aborted {
+                rig.comms[0].abort();
+            }
+            expect_error(bounded(|| event.wait()), kind, &["barrier"]);
+            rig.streams[0].recover().unwrap();
+        }
+    });
+}
