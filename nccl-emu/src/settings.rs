@@ -18,6 +18,8 @@ pub enum Pose {
     V2_18,
     /// 2.27.7: shrink and FP8, but no revoke, all-to-all, gather or scatter.
     V2_27,
+    /// 2.30.7: revoke, grow, suspend and one-sided ops, of which the first waits for all ranks.
+    V2_30,
     /// The newest that the emulator knows, now 2.32.7. A later release may move it on.
     #[default]
     Latest,
@@ -29,6 +31,7 @@ impl Pose {
         match self {
             Pose::V2_18 => 21803,
             Pose::V2_27 => 22707,
+            Pose::V2_30 => 23007,
             Pose::Latest => 23207,
         }
     }
@@ -124,7 +127,12 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
                 "an emulated device's capacity must be from 1 byte to 1 TiB, not {capacity} bytes"
             )));
         }
-        let pose = self.or_var(choices.pose, "NCCL_EMU_POSE", "2.18, 2.27 or latest", pose)?;
+        let pose = self.or_var(
+            choices.pose,
+            "NCCL_EMU_POSE",
+            "2.18, 2.27, 2.30 or latest",
+            pose,
+        )?;
         let pose = pose.unwrap_or_default();
         let runtime_connect = self.switch(None, "NCCL_RUNTIME_CONNECT")?.unwrap_or(true);
         let shared_devices = self
@@ -155,6 +163,7 @@ fn pose(text: &str) -> Option<Pose> {
     match text.trim_start_matches('v').replace('_', ".").as_str() {
         "2.18" | "2.18.3" => Some(Pose::V2_18),
         "2.27" | "2.27.7" => Some(Pose::V2_27),
+        "2.30" | "2.30.7" => Some(Pose::V2_30),
         "2.32" | "2.32.7" | "latest" => Some(Pose::Latest),
         _ => None,
     }

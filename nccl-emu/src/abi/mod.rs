@@ -110,6 +110,7 @@ pub(crate) fn symbol(pose: Pose, name: &CStr) -> *const c_void {
     let [version, string] = match pose {
         Pose::V2_18 => posed::<{ Pose::V2_18.version() }>(),
         Pose::V2_27 => posed::<{ Pose::V2_27.version() }>(),
+        Pose::V2_30 => posed::<{ Pose::V2_30.version() }>(),
         Pose::Latest => posed::<{ Pose::Latest.version() }>(),
     };
     match name.to_str().unwrap_or_default() {
@@ -117,7 +118,7 @@ pub(crate) fn symbol(pose: Pose, name: &CStr) -> *const c_void {
         "ncclGetErrorString" => string,
         // The shared library does not export it, since it does not stand in for the driver.
         "cuCtxGetCurrent" => cuda::context::get_current as _,
-        "ncclParamDumpAll" | "ncclResetDebugInit" if pose != Pose::Latest => std::ptr::null(),
+        "ncclParamDumpAll" | "ncclResetDebugInit" if pose.version() < 23004 => std::ptr::null(),
         name => match find(name) {
             Some((since, function)) if since <= pose.version() => function,
             _ => std::ptr::null(),
