@@ -56,8 +56,10 @@ pub(super) struct Comm {
     pub children: Mutex<BTreeMap<u64, u64>>,
     pub registrations: Registrations,
     pub windows: Mutex<Windows>,
-    /// Set by the first window, or by an eager init.
+    /// Set by the first window or one-sided op, or by an eager init.
     pub ledger: OnceLock<Ledger>,
+    /// Whether all ranks have made a first one-sided op, in the versions that wait for that.
+    pub signals_ready: AtomicBool,
     pub suspended: AtomicBool,
     /// Whether its latest collective had a count of 0.
     pub after_empty: AtomicBool,
@@ -104,6 +106,7 @@ impl Comm {
             registrations: Registrations::default(),
             windows: Mutex::default(),
             ledger: OnceLock::new(),
+            signals_ready: false.into(),
             suspended: false.into(),
             after_empty: false.into(),
             family: OnceLock::new(),

@@ -13,13 +13,15 @@ pub(super) enum Purpose {
     Suspend,
     Resume,
     Grow,
+    Signals,
 }
 
-const CALLS: [&str; 4] = [
+const CALLS: [&str; 5] = [
     "ncclCommWindowRegister",
     "ncclCommSuspend",
     "ncclCommResume",
     "ncclCommGrow",
+    "a first ncclPutSignal, ncclSignal or ncclWaitSignal",
 ];
 
 /// The words of each rank. A rank can be one exchange ahead of another, never two.
@@ -50,12 +52,16 @@ pub(super) fn all_gather<const N: usize>(
             "rank {rank} left without calling {call}"
         ))),
     };
-    watch.wait(
+    watch.wait_on_sockets(
         bell,
         || !(0..link.size()).any(|rank| missing(&rank)),
         |look| {
             (look == Look::Thorough).then(|| link.probe(|rank| missing(&rank)))?;
             (0..link.size()).filter(missing).find_map(absence)
+        },
+        || match purpose {
+            Purpose::Window | Purpose::Signals => link.find_gone(|rank| missing(&rank)),
+            _ => None,
         },
     )?;
     let read = |rank| {

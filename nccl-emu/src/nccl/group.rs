@@ -353,6 +353,7 @@ fn run_jobs(mut jobs: Vec<Job>) -> Result {
 }
 
 fn launch(mut kernels: Vec<Kernel>, batches: Vec<Batch>) -> Result {
+    Batch::prepare_all(&batches)?;
     // Every rank puts the kernels of one stream in the same order.
     kernels.sort_by_key(|kernel| kernel.link().board.hash());
     kernels.iter().try_for_each(connect::announce)?;

@@ -6,7 +6,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use nccl_sys::ncclUniqueId;
+use nccl_sys::{ncclInternalError, ncclUniqueId};
 
 use super::board::Board;
 use super::{Failure, Result, put};
@@ -105,6 +105,12 @@ impl Id {
                 id.internal[8 * i + j].to_ne_bytes()[0]
             }))
         };
+        if id.internal.iter().all(|&byte| byte == 0) {
+            return Err(Failure::new(
+                ncclInternalError,
+                "the id is all zeros: it must come from ncclGetUniqueId",
+            ));
+        }
         if word(0) != MAGIC {
             return Err(Failure::argument(
                 "the id was not made by the emulator's ncclGetUniqueId",

@@ -169,6 +169,21 @@ impl Link {
             || address.pid != std::process::id() && !os::is_open(address)
     }
 
+    /// The error of an exchange with the `awaited` ranks, if one is gone. It looks at a few
+    /// processes each time, and tells nobody else.
+    pub fn find_gone(&self, awaited: impl Fn(usize) -> bool) -> Option<Failure> {
+        let life = |rank| self.board.slot(rank).life.load(SeqCst);
+        if let Some(rank) = (0..self.size()).find(|&rank| awaited(rank) && life(rank) & FREED != 0)
+        {
+            return Some(Failure::remote(format!(
+                "rank {rank} has freed its communicator"
+            )));
+        }
+        let address = |rank: usize| awaited(rank).then(|| self.peers[rank].address);
+        let (rank, address) = self.prober.find_dead(self.size(), address)?;
+        Some(death_of(rank, address))
+    }
+
     /// Looks whether some of the `awaited` ranks have died, and if so tells everyone.
     pub fn probe(&self, awaited: impl Fn(usize) -> bool) {
         let address = |rank: usize| awaited(rank).then(|| self.peers[rank].address);

@@ -1,12 +1,15 @@
 //! Time estimates for a group. The figures are a model: they grow with the traffic, and follow a
 //! slow link.
 
-use nccl_sys::{NCCL_SIM_INFO_INITIALIZER, ncclSimInfo_t};
+use nccl_sys::{NCCL_SIM_INFO_INITIALIZER, NCCL_WIN_COLL_SYMMETRIC, ncclSimInfo_t};
 
+use super::comm::Comm;
 use super::kernel::Kernel;
-use super::op::{Kind, Op};
+use super::op::{Buffer, Kind, Op};
+use super::window::Window;
 use super::{Failure, Result, connect, group};
 use crate::fault::OpFault;
+use crate::reduce::{Operator, Type};
 
 const LATENCY_MICROS: f64 = 5.0;
 const BYTES_PER_MICRO: f64 = 10_000.0;
@@ -26,7 +29,8 @@ pub(crate) unsafe fn end(info: *mut ncclSimInfo_t) -> Result {
         // NCCL makes the other collectives of sends and receives, and has no model of those.
         let modelled =
             |op: &Op| op.kind.reduces() || matches!(op.kind, Kind::Broadcast | Kind::AllGather);
-        kernel.ops.retain(|op| modelled(op));
+        let (comm, rank) = (kernel.comm.clone(), kernel.link().rank);
+        (kernel.ops).retain(|op| modelled(op) && !is_symmetric(&comm, rank, op));
     }
     kernels.iter().try_for_each(connect::announce)?;
     kernels.iter().try_for_each(connect::complete)?;
@@ -34,6 +38,24 @@ pub(crate) unsafe fn end(info: *mut ncclSimInfo_t) -> Result {
         info.estimatedTime = micros as f32;
     }
     Ok(())
+}
+
+/// Whether NCCL has a kernel for it that works on symmetric windows. It times none of those.
+fn is_symmetric(comm: &Comm, rank: usize, op: &Op) -> bool {
+    let in_window = |buffer: &Buffer| {
+        Window::around(comm, rank, buffer.ptr().addr())
+            .is_some_and(|(window, _)| window.flags & NCCL_WIN_COLL_SYMMETRIC != 0)
+    };
+    let has_kernel = match op.kind {
+        Kind::AllGather => true,
+        Kind::AllReduce | Kind::ReduceScatter => {
+            use Type::*;
+            matches!(op.ty, F32 | F16 | BF16 | F8E4M3 | F8E5M2)
+                && matches!(op.operator, Operator::Sum | Operator::Avg)
+        }
+        _ => false,
+    };
+    has_kernel && in_window(&op.send) && in_window(&op.recv)
 }
 
 /// NCCL times one batch of like collectives after another, and reports only the last.

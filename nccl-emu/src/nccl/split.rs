@@ -214,9 +214,13 @@ impl Birth<'_> {
         if all_posted() {
             bell.ring();
         }
-        watch.wait(bell, all_posted, |look| {
-            self.trouble(look, |rank| !posted(rank))
-        })?;
+        let missing = |rank| !posted(rank);
+        watch.wait_on_sockets(
+            bell,
+            all_posted,
+            |look| self.trouble(look, missing),
+            || link.find_gone(missing),
+        )?;
         let choice = |rank| entry(rank)[1].load(SeqCst);
         let same =
             |&rank: &usize| color != NCCL_SPLIT_NOCOLOR && (choice(rank) >> 32) as c_int == color;

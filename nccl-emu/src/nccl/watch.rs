@@ -132,6 +132,26 @@ impl Watch {
         }
     }
 
+    /// As `wait`, for an exchange over NCCL's bootstrap sockets. Those notice a peer that has closed
+    /// its own, so silent mode looks for one that is `gone`.
+    pub fn wait_on_sockets(
+        &self,
+        bell: &Bell,
+        ready: impl Fn() -> bool,
+        trouble: impl Fn(Look) -> Option<Failure>,
+        gone: impl Fn() -> Option<Failure>,
+    ) -> Result<(), Halt> {
+        let listening = Watch {
+            checking: true,
+            ..self.clone()
+        };
+        listening.wait(bell, ready, |look| match look {
+            _ if self.checking => trouble(look),
+            Look::Thorough => gone(),
+            Look::Quick => None,
+        })
+    }
+
     /// As `wait`, in a task that a query may be running. `ready` must stay true once it is.
     pub async fn wait_or_leave(
         &self,

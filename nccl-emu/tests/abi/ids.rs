@@ -13,10 +13,9 @@ pub fn try_init(id: ncclUniqueId, rank: c_int, size: c_int) -> (ncclResult_t, St
 fn a_garbage_damaged_or_reused_id_is_an_error() {
     let machine = checking(1);
     select(&machine, 0);
-    assert_eq!(
-        try_init(ncclUniqueId::default(), 0, 1).0,
-        ncclInvalidArgument
-    );
+    assert_eq!(try_init(ncclUniqueId::default(), 0, 1).0, ncclInternalError);
+    let garbage = ncclUniqueId { internal: [1; 128] };
+    assert_eq!(try_init(garbage, 0, 1).0, ncclInvalidArgument);
     let id = unique_id();
     // The magic, the protocol's version, the directory's name and the nonce.
     for byte in (0..16).chain(24..39) {

@@ -142,13 +142,57 @@ fn a_put_outside_a_live_window_writes_nothing_and_fails_both_ranks() {
 }
 
 #[test]
-fn in_silent_mode_only_an_abort_ends_the_wait_for_a_rank_that_left() {
-    let (ranks, _windows) = pair(&silent(2));
+fn a_wait_ignores_the_abort_flag_and_a_signal_is_sent_all_the_same() {
+    let ranks = ranks_across(&[&silent(1), &silent(1)]);
+    let _windows = in_parallel(&ranks, |r| Window::new(r, &[0]));
+    let gate = Gate::on(ranks[0].stream);
+    ok!(signal(&ranks[0], 1, 0, 0));
     ok!(wait(&ranks[1], 1, 0));
-    ok!(ranks[0].abort());
-    stays(|| ranks[1].is_busy());
-    ok!(ranks[1].abort());
+    thread::scope(|scope| {
+        let revoking = [0, 1]
+            .map(|i| &ranks[i])
+            .map(|r| scope.spawn(|| ok!(r.revoke())));
+        stays(|| ranks[1].is_busy() && !revoking[1].is_finished());
+        drop(gate);
+    });
     assert!(!ranks[1].is_busy());
+}
+
+#[test]
+fn in_2_30_the_first_one_sided_op_waits_for_all_ranks_and_needs_no_window() {
+    let ranks = ranks(&builder(3).pose(Pose::V2_30).build().unwrap());
+    thread::scope(|scope| {
+        let first = scope.spawn(|| ok!(signal(&ranks[0], 1, 0, 0)));
+        let second = scope.spawn(|| ok!(wait(&ranks[1], 1, 0)));
+        stays(|| !first.is_finished() && !second.is_finished());
+        ok!(signal(&ranks[2], 0, 0, 0));
+    });
+    ok!(ranks[1].finish());
+    ok!(wait(&ranks[0], 1, 2));
+    ok!(ranks[0].finish());
+}
+
+#[test]
+fn in_2_30_one_thread_makes_the_first_ops_of_several_ranks_in_a_group() {
+    let ranks = ranks(&builder(2).pose(Pose::V2_30).build().unwrap());
+    ok!(grouped(|| {
+        ok!(signal(&ranks[0], 1, 0, 0));
+        ok!(wait(&ranks[1], 1, 0));
+    }));
+    ranks.iter().for_each(|r| ok!(r.finish()));
+}
+
+#[test]
+fn where_there_are_no_one_sided_ops_a_signal_is_a_bad_argument() {
+    let posed = || builder(1).pose(Pose::V2_30);
+    let no_contexts = configured(&posed().build().unwrap(), |c| c.numRmaCtx = 0);
+    let no_windows = ranks(&posed().windows(false).build().unwrap());
+    for r in [&no_contexts[0], &no_windows[0]] {
+        assert_eq!(
+            [signal(r, 0, 0, 0), wait(r, 1, 0)],
+            [ncclInvalidArgument; 2]
+        );
+    }
 }
 
 #[test]

@@ -16,6 +16,7 @@ fn a_pose_has_its_versions_number_and_functions() {
     for (pose, expected, known) in [
         (Pose::V2_18, 21803, 1),
         (Pose::V2_27, 22707, 2),
+        (Pose::V2_30, 23007, 4),
         (Pose::Latest, 23207, 5),
     ] {
         let (machine, mut version) = (posing(pose, 1), 0);

@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 use crate::collectives::exercise;
 use crate::grow::{grow, grow_id};
 use crate::one_sided::{all_gather_by_puts, wait};
-use crate::split::{shrink, split};
+use crate::split::{shrink, split, try_split};
 use crate::support::*;
 use crate::windows::Window;
 
@@ -168,6 +168,15 @@ fn in_silent_mode_a_killed_peer_goes_unnoticed_and_can_be_shrunk_away() {
         .unwrap()
         .assert_sums();
     ok!(rank.destroy());
+}
+
+#[test]
+fn even_in_silent_mode_a_split_and_a_window_notice_a_peer_that_has_exited() {
+    let (rank, peer) = with_idle_peer(&silent(1), || {});
+    drop(peer);
+    assert_eq!(try_split(&rank), ncclRemoteError);
+    let mut window = Window::unregistered(&rank, &[0]);
+    assert_eq!(window.register(NCCL_WIN_COLL_SYMMETRIC), ncclRemoteError);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use crate::support::*;
+use crate::windows::Window;
 
 fn simulate(calls: impl FnOnce()) -> f32 {
     let mut info = NCCL_SIM_INFO_INITIALIZER;
@@ -30,6 +31,17 @@ fn a_simulated_group_runs_nothing_and_times_only_collectives() {
     assert_eq!(nccl!(ncclGroupSimulateEnd(&mut info)), ncclInvalidArgument);
     assert_eq!(nccl!(ncclGroupSimulateEnd(&mut info)), ncclInvalidUsage);
     assert!(!r.is_busy());
+}
+
+#[test]
+fn a_collective_that_has_a_kernel_for_symmetric_windows_gets_no_time() {
+    let ranks = connected(&checking(2));
+    let windows = in_parallel(&ranks, |r| Window::new(r, &[0; 4]));
+    let (r, ptr) = (&ranks[0], windows[0].ptr);
+    let time =
+        |ty, op| simulate(|| ok!(nccl!(ncclAllReduce(ptr, ptr, 4, ty, op, r.comm, r.stream))));
+    assert_eq!(time(ncclFloat32, ncclSum), NCCL_UNDEF_FLOAT);
+    assert!(time(ncclInt32, ncclSum) > 0.0 && time(ncclFloat32, ncclMax) > 0.0);
 }
 
 #[test]

@@ -1,3 +1,4 @@
+use crate::grouped_abort::abort_after;
 use crate::support::*;
 
 pub fn split(parent: &Rank, color: c_int, key: c_int) -> Option<Rank> {
@@ -129,6 +130,23 @@ fn a_split_fails_if_a_rank_has_left() {
     ok!(ranks[1].abort());
     assert_eq!(try_split(&ranks[0]), ncclRemoteError);
     assert_mentions(&last_error(ranks[0].comm), &["rank 1 left"]);
+}
+
+#[test]
+fn in_silent_mode_it_fails_only_if_that_rank_has_been_freed() {
+    let apart = ranks_across(&[&silent(1), &silent(1)]);
+    ok!(apart[1].abort());
+    assert_eq!(try_split(&apart[0]), ncclRemoteError);
+
+    let siblings = ranks(&silent(2));
+    ok!(siblings[1].abort());
+    thread::scope(|scope| {
+        let stuck = scope.spawn(|| try_split(&siblings[0]));
+        stays(|| !stuck.is_finished());
+        abort_after(&siblings[0], || {
+            assert_eq!(stuck.join().unwrap(), ncclInternalError)
+        });
+    });
 }
 
 #[test]

@@ -1,18 +1,21 @@
 //! The one-sided ops of one communicator in one group, as one task on a stream.
 
+use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
 
 use crate::cuda::{SendPtr, Stream};
 use crate::fault::OpFault;
 use crate::nccl::comm::Comm;
+use crate::nccl::exchange::{Purpose, all_gather};
 use crate::nccl::graphs::GraphHold;
 use crate::nccl::ledger::Ledger;
 use crate::nccl::link::Link;
 use crate::nccl::replay::{self, Hold};
 use crate::nccl::watch::{Halt, Look, Watch};
 use crate::nccl::window::Window;
-use crate::nccl::{Failure, Result};
+use crate::nccl::{Failure, Result, proxy};
 use crate::sync::lock;
 
 #[derive(Clone)]
@@ -95,6 +98,35 @@ impl Batch {
         Ok(())
     }
 
+    /// Waits on the host until every rank has made a one-sided op. The ranks of one group do so
+    /// side by side.
+    pub fn prepare_all(batches: &[Batch]) -> Result {
+        let is_first = |batch: &&Batch| {
+            super::first_op_prepares_signals(&batch.comm) && !batch.comm.signals_ready.load(SeqCst)
+        };
+        if !batches.iter().any(|batch| is_first(&batch)) {
+            return Ok(());
+        }
+        thread::scope(|scope| {
+            let first = batches.iter().filter(is_first);
+            let threads: Vec<_> = first.map(|batch| scope.spawn(|| batch.prepare())).collect();
+            (threads.into_iter()).try_for_each(|it| it.join().unwrap_or_else(|p| resume_unwind(p)))
+        })
+    }
+
+    fn prepare(&self) -> Result {
+        let Batch { comm, watch, .. } = self;
+        let Some(link) = comm.link.get() else {
+            return Ok(());
+        };
+        all_gather(link, watch, Purpose::Signals, [])?;
+        Ledger::open(comm, link, watch)?;
+        // NCCL registers a window of its own.
+        (0..link.size()).for_each(|peer| proxy::connect(link, peer));
+        comm.signals_ready.store(true, SeqCst);
+        Ok(())
+    }
+
     pub fn launch(self) -> Result {
         if self.streams[0].seat()?.is_none() {
             self.enqueue();
@@ -143,7 +175,11 @@ impl Batch {
 
     fn run(&self, link: &Link, ledger: &Ledger) -> std::result::Result<(), Halt> {
         let Batch { comm, watch, .. } = self;
-        comm.check_running(link, watch)?;
+        // These are copies and stream memory operations, which no abort flag ends.
+        let deaf = Watch::new(&Arc::default(), watch.checking);
+        if !watch.is_cancelled() {
+            comm.check_running(link, &deaf)?;
+        }
         let elsewhere = |stream: &Arc<Stream>| stream.device.ordinal != comm.device.ordinal;
         for (action, fault) in &self.actions {
             comm.strike(link, watch, *fault, action.name())?;
@@ -174,7 +210,7 @@ impl Batch {
                 Action::Wait(awaited) => {
                     for &(peer, lane, count) in awaited {
                         let signals = ledger.signals(peer, link.rank, lane);
-                        watch.wait(
+                        deaf.wait(
                             &link.slot().bell,
                             || signals.load(SeqCst) >= count,
                             |look| {

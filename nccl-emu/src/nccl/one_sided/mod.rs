@@ -125,7 +125,12 @@ fn route(
         })
     };
     let peer = index("Peer", peer, link.size())?;
-    let context = index("Context", context, comm.config.contexts)?;
+    let contexts = if first_op_prepares_signals(comm) {
+        1
+    } else {
+        comm.config.contexts
+    };
+    let context = index("Context", context, contexts)?;
     let signal = index("Signal index", signal, comm.config.signals)?;
     Ok((
         peer,
@@ -135,7 +140,15 @@ fn route(
     ))
 }
 
+/// Up to 2.30, the first one-sided op prepares the signals. Later, the first window does.
+fn first_op_prepares_signals(comm: &Comm) -> bool {
+    comm.device.settings.pose.version() < 23100
+}
+
 fn require_signals(comm: &Comm) -> Result {
+    if first_op_prepares_signals(comm) {
+        return Ok(());
+    }
     comm.ledger.get().map(drop).ok_or_else(|| {
         Failure::usage(
             "ncclSignal/ncclWaitSignal called before RMA is initialized. Register a symmetric \
