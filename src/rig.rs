@@ -170,6 +170,17 @@ impl Rig {
         eventually(what, || self.count(&condition).unwrap_or(true));
     }
 
+    /// Issues ops until all device memory is freed, which for that of a dropped graph takes a few.
+    pub fn outlast_dropped_graphs(&self) {
+        self.await_counts("NCCL has forgotten the graphs", |stats| {
+            stats.allocations == 0 || {
+                self.assert_works(&self.comms);
+                self.streams.iter().for_each(|s| s.synchronize().unwrap());
+                false
+            }
+        });
+    }
+
     /// The numbers by which cudart knows the ranks' devices.
     pub fn ordinals(&self) -> Range<c_int> {
         match &self.machine.0 {

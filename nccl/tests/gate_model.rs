@@ -142,7 +142,7 @@ impl Comm {
             self.touch_job();
             self.set_abort_flag(true);
             let _pass = self.gate.enter(|state| state == State::Aborting);
-            assert!(self.advance(Trigger::CallsEnded));
+            assert!(self.advance(Trigger::CallsEnded) && self.advance(Trigger::Finalized));
             assert!(*sync::lock(&self.abort_flag), "the abort was undone");
             self.free();
         }
@@ -209,6 +209,7 @@ fn a_communicator_only_moves_forwards_and_can_always_be_closed() {
         Abort,
         Destroy,
         CallsEnded,
+        Finalized,
         Free,
         Leak,
     ];
@@ -220,7 +221,7 @@ fn a_communicator_only_moves_forwards_and_can_always_be_closed() {
             "{state:?}"
         );
         let take = |state: State, trigger| state.after(trigger).unwrap_or(state);
-        let closed = [Close, Destroy, CallsEnded, Free]
+        let closed = [Close, Destroy, CallsEnded, Finalized, Free]
             .into_iter()
             .fold(state, take);
         assert_eq!(closed, state.max(State::Freed));

@@ -45,9 +45,16 @@ fn when_one_of_four_ranks_runs_out_of_memory_in_init_every_rank_gets_an_error() 
                         OutOfMemory,
                         &["rank 2 of 4"],
                     )),
-                    _ => assert_times_out(&[], || {
+                    _ if mode.silent => assert_times_out(&[], || {
                         Communicator::init(&device, &id, rank, 4, &short())
                     }),
+                    // The checker tells the others when the first rank to time out cancels its init.
+                    _ => {
+                        let error = bounded(|| Communicator::init(&device, &id, rank, 4, &short()))
+                            .unwrap_err();
+                        let told = error.to_string().contains("aborted during init");
+                        assert!(error.kind() == Timeout || told, "{error}");
+                    }
                 });
             }
         });

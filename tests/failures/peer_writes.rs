@@ -110,13 +110,31 @@ fn a_failed_ranks_registered_memory_is_held_until_its_siblings_have_closed() {
 fn before_2_23_a_failure_stops_the_siblings_before_memory_is_used_again() {
     let rig = silent(Pose::V2_18, &Config::default());
     let mut pair = [1, 0].map(|value| rig.buffer(0, &[value; 64]));
-    fail_rank_0(&rig, &mut pair);
-    drop(pair);
+    let [input, output] = &mut pair;
+    rig.comms[0]
+        .all_reduce(&*input, output, Sum)
+        .enqueue()
+        .unwrap();
+    let addresses = pair.map(|buffer| buffer.view().as_ptr());
     let fresh = rig.buffer(0, &[7u32; 64]);
-    expect_error(rig.comms[1].check(), Remote, &["rank 0 has failed", "2.23"]);
-    assert_eq!(rig.machine.stats().communicators, 0);
+    assert!(!addresses.contains(&fresh.view().as_ptr()));
+    // Rank 1's kernel starts late.
+    let mut own = rig.buffer(1, &[1u32; 64]);
+    let busy = rig.occupy(&rig.streams[1]);
+    let late = rig.comms[1]
+        .all_reduce_in_place(&mut own, Sum)
+        .start()
+        .unwrap();
+    rig.comms[0].abort();
+    eventually("rank 1 fails too", || rig.comms[1].check().is_err());
+    drop(busy);
+    expect_error(late.wait(), Remote, &["rank 0 has failed", "2.23"]);
     rig.streams[0].recover().unwrap();
+    assert_eq!(rig.machine.stats().communicators, 0);
     assert_eq!(fresh.to_vec().unwrap(), [7; 64]);
+    eventually("the dropped buffers are freed", || {
+        rig.machine.stats().allocations == 2
+    });
 }
 
 #[test]
@@ -134,10 +152,7 @@ fn capturing_again_and_again_on_new_buffers_is_right_and_frees_the_old_ones() {
                 .all(|[_, output]| output.to_vec().unwrap() == [2 * round; COUNT])
         );
     }
-    eventually("further ops have made NCCL forget the graphs", || {
-        rig.assert_works(&rig.comms);
-        rig.machine.stats().allocations == 0
-    });
+    rig.outlast_dropped_graphs();
 }
 
 #[test]

@@ -40,7 +40,9 @@ pub(super) fn is_needed_by(function: &str) -> bool {
             | "ncclWinGetUserPtr"
             | "ncclSetEncryption"
     );
-    !needs_none && !function.starts_with("ncclParam")
+    // In a group, an abort only raises its flag.
+    let deferred = function == "ncclCommAbort" && crate::nccl::group::is_open();
+    !needs_none && !deferred && !function.starts_with("ncclParam")
 }
 
 pub(super) fn bind_device_zero() {

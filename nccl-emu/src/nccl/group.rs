@@ -159,7 +159,7 @@ pub(super) fn pending_is_success(result: Result) -> Result {
     }
 }
 
-pub(super) fn is_open() -> bool {
+pub(crate) fn is_open() -> bool {
     with(|group| group.depth > 0)
 }
 

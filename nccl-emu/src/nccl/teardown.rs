@@ -130,6 +130,9 @@ pub(crate) fn abort(handle: ncclComm_t) -> Result {
     comm.raise_flag(Stop::Aborted);
     // With the flag up, this only joins the job of a non-blocking call.
     let _ = comm.ensure_ready();
+    if is_deferred(&comm) {
+        comm.device.faults.hang_teardown();
+    }
     close(&comm, handle)
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use nccl_sys::ncclInvalidArgument;
 
-use super::newborn::GLANCE;
+use super::newborn::{GLANCE, end_creating_group};
 use super::{Core, Turn};
 use crate::backoff::poll;
 use crate::native::{GroupedAbort, NcclFailure, Task, nccl};
@@ -102,13 +102,14 @@ impl<'a> Turn<'a> {
         self.settle(called)
     }
 
-    /// Like [`call`](Self::call), for a split or a shrink. `core` is this turn's communicator.
+    /// Like [`call`](Self::call), for the split or shrink `name`. `core` is this turn's communicator.
     ///
     /// Until the child is ready, its parent points at the child's abort flags, so that aborting the
     /// parent ends the call. A group lets the abort be held off just while NCCL sets those flags up.
     pub(super) fn make_child(
         &mut self,
         core: &Arc<Core>,
+        name: &str,
         call: impl FnOnce() -> Result<(), NcclFailure>,
     ) -> Result<()> {
         let libs = core.libs();
@@ -124,14 +125,14 @@ impl<'a> Turn<'a> {
             && failure.code == Some(ncclInvalidArgument)
         {
             let error = self.explain(failure);
-            core.fail(error.clone());
+            core.fail(error.clone().during(format!("{name} on {}", core.name())));
             let message = "NCCL has freed the flags of the child that it refused, and an abort would write to them";
             core.leak(Error::new(error.kind(), message));
         }
         drop(held);
         if grouped {
             // SAFETY: takes no arguments, and the turn keeps the handle live.
-            called = called.and(unsafe { nccl!(libs, ncclGroupEnd()) });
+            called = called.and(unsafe { end_creating_group(libs) });
         }
         self.settle(called)
     }

@@ -90,7 +90,7 @@ fn derive_child(
     let comm = turn.handle();
     // SAFETY: the turn keeps the handle live. All pointers stay valid until NCCL has settled or
     // the parent is aborted, and `config` outlives the child.
-    let outcome = turn.make_child(parent, || unsafe {
+    let outcome = turn.make_child(parent, how.name(), || unsafe {
         match how {
             Derivation::Split { key, .. } => {
                 nccl!(

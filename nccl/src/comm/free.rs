@@ -79,6 +79,7 @@ impl Core {
         }
 
         drop(self.gate.enter(|state| state == State::Aborting));
+        self.advance(Trigger::CallsEnded);
         match abort {
             Some(_) => _ = self.context().adopt_thread(),
             None => _ = self.adopt_thread_if_cuda_answers(),
@@ -88,7 +89,7 @@ impl Core {
         if registered || abort.is_some() && !sharing.is_empty() {
             self.with_last_turn(|turn| self.stop_traffic(turn, &sharing))?;
         }
-        self.advance(Trigger::CallsEnded);
+        self.advance(Trigger::Finalized);
         if registered {
             for other in &sharing {
                 other.await_state(Duration::MAX, |state| state >= State::Freeing)?;

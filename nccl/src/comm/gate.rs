@@ -6,7 +6,7 @@
 //! | Read the asynchronous error | [`Gate::probe`], which does not need the pass |
 //! | Make a call that an abort must not overlap | The pass and [`Gate::hold_off_abort`] |
 //! | Raise the abort flag, even beside a stuck call | To have entered `Aborting`, then [`Gate::await_probes_and_holds`] |
-//! | Free the handle | To have entered `Freeing` with the pass, then the same |
+//! | Free the handle | To have entered `Freeing`, the pass, and the same |
 //!
 //! This file uses nothing but `crate::sync` and `state`, so that loom can check it as it is.
 

@@ -210,6 +210,8 @@ fn init_rank(
     let libs = &device.context().libs;
     device.context().adopt_thread()?;
     open_pool_to_peers(&device)?;
+    // NCCL cannot allocate what the pool keeps.
+    let _ = device.trim_pool();
     device.runtime().0.encryption.freeze();
     let mut raw = config.to_raw(libs.version)?;
     // NCCL before 2.22 crashes on a failed init unless this starts as null. A non-blocking grow

@@ -35,7 +35,7 @@ use init::Meeting;
 pub(crate) use init::{AbandonedInits, MAX_RANKS};
 pub(crate) use joint_call::call_jointly;
 pub(crate) use lane::{Lane, Pending};
-pub(crate) use siblings::{Families, outlast_sibling_writes};
+pub(crate) use siblings::{DIRECT_WRITES_END, Families};
 pub(crate) use state::State;
 pub(crate) use supervisor::Guarded;
 pub use supervisor::{Observer, Supervisor};

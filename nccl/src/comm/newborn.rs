@@ -14,7 +14,7 @@ use nccl_sys::{ncclComm, ncclComm_t};
 use super::core::{Place, Terms, state_of};
 use super::{Communicator, Core, Observer};
 use crate::backoff::poll_for;
-use crate::native::{GroupedAbort, NcclFailure, Ptr, log, nccl};
+use crate::native::{GroupedAbort, Libs, NcclFailure, Ptr, log, nccl};
 use crate::{Config, Device, Error, ErrorKind, Result};
 
 /// How often a thread that waits for a task looks at what else could end the wait.
@@ -210,7 +210,7 @@ unsafe fn end_group_or_abort(
         let thread = thread::Builder::new().name("nccl-cancel".to_owned());
         let thread = thread.spawn_scoped(scope, abort_if_given_up);
         // SAFETY: the caller vouches for the group.
-        let called = unsafe { nccl!(context.libs, ncclGroupEnd()) };
+        let called = unsafe { end_creating_group(&context.libs) };
         drop(running);
         (called, thread.ok().and_then(|thread| thread.join().ok()?))
     });
@@ -219,6 +219,20 @@ unsafe fn end_group_or_abort(
         Some(abort) => unsafe { abort.end() }.and(Err(cancelled())),
         None => Ok(called),
     }
+}
+
+/// Its error does not name the group, of which the user knows nothing.
+///
+/// # Safety
+///
+/// The thread must be in a group, whose handles must be live.
+pub(super) unsafe fn end_creating_group(libs: &Libs) -> Result<(), NcclFailure> {
+    let function = "connecting the ranks";
+    // SAFETY: the caller vouches for the group.
+    unsafe { nccl!(libs, ncclGroupEnd()) }.map_err(|failure| NcclFailure {
+        function,
+        ..failure
+    })
 }
 
 fn cancelled() -> Error {

@@ -161,8 +161,8 @@ fn salvage(
             "NCCL shrinks nothing after an error of its own, so {ADVICE}"
         ))
     };
-    let outcome =
-        (turn.settle(Ok(())).map_err(ruined)).and_then(|()| turn.make_child(parent, call));
+    let outcome = (turn.settle(Ok(())).map_err(ruined))
+        .and_then(|()| turn.make_child(parent, "shrink_after_failure", call));
     drop(turn);
     if outcome.is_err() {
         parent.free_before_child()?;

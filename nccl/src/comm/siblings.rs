@@ -7,9 +7,11 @@ use std::sync::{Arc, Weak};
 use super::Core;
 use super::state::{State, Trigger};
 use crate::backoff::poll_for;
-use crate::native::GroupedAbort;
 use crate::sync::{Mutex, lock};
-use crate::{Device, Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
+
+/// The minor version of NCCL from which siblings write only into buffers that are registered.
+pub(crate) const DIRECT_WRITES_END: u32 = 23;
 
 /// Includes the rank that asks. A rank that is no longer here has been freed.
 #[derive(Default)]
@@ -27,11 +29,6 @@ impl Families {
         let siblings = known.unwrap_or_default();
         families.insert(family, Arc::downgrade(&siblings));
         siblings
-    }
-
-    fn ranks(&self) -> Vec<Arc<Core>> {
-        let families: Vec<_> = lock(&self.0).values().filter_map(Weak::upgrade).collect();
-        families.iter().flat_map(|family| family.ranks()).collect()
     }
 }
 
@@ -57,12 +54,31 @@ impl Core {
     }
 
     /// Before NCCL 2.23, siblings write straight into the buffers of an op, registered or not.
-    fn siblings_may_write(&self) -> bool {
-        self.libs().version.minor() < 23
+    pub fn has_direct_writers(&self) -> bool {
+        self.libs().version.minor() < DIRECT_WRITES_END
             && !self.is_borrowed()
+            && lock(&self.siblings.0).len() > 1
+    }
+
+    /// Whether such a sibling may still write to the buffers of an op that has failed here.
+    pub fn siblings_may_write(&self) -> bool {
+        self.has_direct_writers()
             && self.gate.failure().is_some()
             && self.has_unconfirmed_ops()
-            && lock(&self.siblings.0).len() > 1
+            && self.fate_of_siblings().is_none()
+    }
+
+    /// Waits until none may.
+    pub fn outlast_sibling_writes(&self) -> Result<()> {
+        let limit = self.patience();
+        if poll_for(limit, || Ok(!self.siblings_may_write()))? {
+            return Ok(());
+        }
+        let message = format!(
+            "{} has failed, and after {limit:?} the other ranks of this process had not stopped. Before NCCL 2.23 they write straight into its buffers",
+            self.name()
+        );
+        Err(Error::new(ErrorKind::Timeout, message))
     }
 
     pub(super) fn fail_siblings_that_may_write(&self) {
@@ -93,30 +109,4 @@ impl Core {
         );
         Err(Error::new(ErrorKind::Timeout, message))
     }
-}
-
-/// Waits until no sibling of a failed rank can write to the memory of `device`.
-pub(crate) fn outlast_sibling_writes(device: &Device) -> Result<()> {
-    let libs = &device.context().libs;
-    if libs.version.minor() >= 23 {
-        return Ok(());
-    }
-    libs.epoch.check()?;
-    for rank in device.runtime().0.watchdog.families.ranks() {
-        // An older NCCL's kernels go on while a call is stuck, so their memory is not free yet.
-        let stopping = GroupedAbort::is_supported(libs)
-            || !rank.gate.is_held()
-            || rank.gate.state() >= State::Freeing;
-        let exposed =
-            stopping && Arc::ptr_eq(rank.context(), device.context()) && rank.siblings_may_write();
-        let limit = rank.patience();
-        if exposed && !poll_for(limit, || Ok(rank.fate_of_siblings().is_some()))? {
-            let message = format!(
-                "{} has failed, and after {limit:?} the other ranks of this process had not stopped. Before NCCL 2.23 they write straight into its buffers, so its memory cannot be used again yet",
-                rank.name()
-            );
-            return Err(Error::new(ErrorKind::Timeout, message));
-        }
-    }
-    Ok(())
 }

@@ -3,11 +3,11 @@
 //! ```text
 //! Active ──► Diagnosing
 //!    │           │
-//!    ├───────────┴── close ──► Closing ─────────────────────┐
-//!    │                            │ fail                    ▼
-//!    └─ fail ──► Stopping ────► Aborting ───────────────► Freeing ──► Freed
-//!                   │             ▲   ▲
-//!                   └──► Stopped ─┴─► Shrunk
+//!    ├───────────┴── close ──► Closing ─────────────────────────┐
+//!    │           │                │ fail                        ▼
+//!    └── fail ───┴─► Stopping ──► Aborting ──► Finalizing ──► Freeing ──► Freed
+//!                       │          ▲     ▲
+//!                       └─► Stopped ─► Shrunk
 //! ```
 //!
 //! Any state before `Freed` can also end in `Leaked`. No state is entered twice, so the work that
@@ -30,7 +30,10 @@ pub(crate) enum State {
     Shrunk,
     /// NCCL's abort flag is being raised for good, and the call in progress is being waited for.
     Aborting,
-    /// Nothing can launch on it any more, and NCCL is freeing it.
+    /// Nothing can launch on it any more. If it has buffers to deregister, its kernels are being
+    /// waited for and its sockets closed.
+    Finalizing,
+    /// Its last registrations are being ended, and NCCL is freeing it.
     Freeing,
     /// NCCL's destroy or abort has returned, or the owner of a borrowed handle has it back.
     Freed,
@@ -57,6 +60,8 @@ pub(crate) enum Trigger {
     Destroy,
     /// The abort has outlasted the last call on it.
     CallsEnded,
+    /// Its buffers can now be deregistered.
+    Finalized,
     /// The handle is gone.
     Free,
     /// The handle must not be touched.
@@ -65,11 +70,11 @@ pub(crate) enum Trigger {
 
 impl State {
     /// Every state, at the index of its number.
-    pub const ALL: [Self; 10] = {
+    pub const ALL: [Self; 11] = {
         use State::*;
         [
-            Active, Diagnosing, Closing, Stopping, Stopped, Shrunk, Aborting, Freeing, Freed,
-            Leaked,
+            Active, Diagnosing, Closing, Stopping, Stopped, Shrunk, Aborting, Finalizing, Freeing,
+            Freed, Leaked,
         ]
     };
 
@@ -83,7 +88,8 @@ impl State {
             (Stopping, KernelsEnded) => Stopped,
             (Stopped, Shrink) => Shrunk,
             (Closing, Fail) | (Stopping | Stopped | Shrunk, Close | Abort) => Aborting,
-            (Closing, Destroy) | (Aborting, CallsEnded) => Freeing,
+            (Aborting, CallsEnded) => Finalizing,
+            (Closing, Destroy) | (Finalizing, Finalized) => Freeing,
             (Freeing, Free) => Freed,
             (_, Leak) if !self.is_final() => Leaked,
             _ => return None,
@@ -102,7 +108,7 @@ impl State {
 
     /// Whether NCCL can no longer launch an op of a call that the failure cut short.
     pub fn launches_nothing(self) -> bool {
-        matches!(self, Self::Stopped | Self::Shrunk) || self >= Self::Freeing
+        matches!(self, Self::Stopped | Self::Shrunk) || self >= Self::Finalizing
     }
 
     pub fn is_final(self) -> bool {

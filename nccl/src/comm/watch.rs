@@ -246,7 +246,7 @@ impl Core {
         // Ranks that use two communicators in different orders block each other.
         let others = self.watchdog.communicators();
         let neighbours = others.iter().filter(|other| {
-            !Arc::ptr_eq(other, self) && std::ptr::eq(other.context(), self.context())
+            !Arc::ptr_eq(other, self) && Arc::ptr_eq(other.context(), self.context())
         });
         for pending in neighbours.filter_map(|other| other.pending_ops()) {
             message += &format!("; another communicator on this device is at {pending}");

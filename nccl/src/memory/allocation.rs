@@ -4,14 +4,19 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use cuda_sys::cudaStreamPerThread;
 
 use super::{GraphLife, Pool, registrable};
-use crate::comm::{Core, outlast_sibling_writes};
-use crate::native::{Ptr, cuda, nccl};
+use crate::backoff::poll_for;
+use crate::comm::Core;
+use crate::native::{Marker, Ptr, cuda, nccl};
 use crate::sync::{Mutex, lock};
-use crate::{Error, Result, Stream};
+use crate::{Error, ErrorKind, Result, Stream};
+
+/// How long an allocation that finds no room waits for the frees of dropped buffers.
+const FREE_GRACE: Duration = Duration::from_secs(1);
 
 /// The allocations that belong to a stream, by address. A view does not know its allocation, so
 /// this is how a graph finds it.
@@ -77,7 +82,6 @@ impl Allocation {
     /// dropped on this thread, or it leaks.
     pub fn new(stream: &Stream, bytes: usize) -> Result<Self> {
         Self::make(stream, bytes, Source::Pool, || {
-            outlast_sibling_writes(stream.device())?;
             // SAFETY: the stream is live, and of the pool's device.
             let allocate = |_: &_, raw| unsafe { Pool::of(stream.device())?.allocate(bytes, raw) };
             stream.state.enqueue(allocate)
@@ -87,7 +91,6 @@ impl Allocation {
     /// Like [`new`](Self::new), from NCCL's allocator.
     pub(super) fn registrable(stream: &Stream, bytes: usize) -> Result<Self> {
         Self::make(stream, bytes, Source::Nccl, || {
-            outlast_sibling_writes(stream.device())?;
             registrable::allocate(stream.device(), bytes)
         })
     }
@@ -96,12 +99,12 @@ impl Allocation {
         stream: &Stream,
         bytes: usize,
         source: Source,
-        allocate: impl FnOnce() -> Result<*mut u8>,
+        allocate: impl Fn() -> Result<*mut u8>,
     ) -> Result<Self> {
         let mut ptr = Ptr(ptr::null_mut());
         if bytes > 0 {
             let ordinal = stream.device().ordinal();
-            ptr.0 = allocate().map_err(|error| {
+            ptr.0 = with_pending_frees(stream, allocate).map_err(|error| {
                 error.during(format!("allocating {bytes} bytes on device {ordinal}"))
             })?;
             let entry = Entry {
@@ -213,13 +216,15 @@ impl Allocation {
             .and_then(|_| lock(&self.stream.state.ledger.0).remove(&self.ptr.0.addr()))
     }
 
-    /// Ends the registrations with `cores` and frees the memory on a background thread, after the work
-    /// now on the stream.
-    fn free_later(&self, source: Source, cores: Vec<Arc<Core>>) {
-        // With no telling when its use ends, the memory leaks, and stays registered.
-        let Some(end) = self.stream.state.mark_end() else {
-            return;
-        };
+    /// Frees the memory on a background thread: after `end`, once it has ended the registrations with
+    /// `cores`, and when no sibling of `written_by` can write to it.
+    fn free_later(
+        &self,
+        end: Marker,
+        source: Source,
+        cores: Vec<Arc<Core>>,
+        written_by: Vec<Arc<Core>>,
+    ) {
         let (ptr, address) = (self.ptr, self.ptr.0.addr());
         for core in &cores {
             core.registrations.retire(address);
@@ -231,7 +236,7 @@ impl Allocation {
                 outcome => return outcome.is_err(),
             }
             let waiting = cores.iter().filter(|core| !core.try_deregister(address));
-            if waiting.count() > 0 {
+            if waiting.count() > 0 || written_by.iter().any(|core| core.siblings_may_write()) {
                 return false;
             }
             if !cores.iter().any(|core| core.registrations.has(address)) {
@@ -250,6 +255,20 @@ impl Allocation {
     }
 }
 
+/// If there is no room, waits a moment for the background thread's frees and tries again.
+fn with_pending_frees(stream: &Stream, allocate: impl Fn() -> Result<*mut u8>) -> Result<*mut u8> {
+    stream.device().context().libs.epoch.check()?;
+    let reaper = &stream.device().state().host_pool.reaper;
+    let freeing = !reaper.is_idle();
+    match allocate() {
+        Err(error) if freeing && error.kind() == ErrorKind::OutOfMemory => {
+            poll_for(FREE_GRACE, || Ok(reaper.is_idle()))?;
+            allocate()
+        }
+        outcome => outcome,
+    }
+}
+
 impl Drop for Allocation {
     fn drop(&mut self) {
         let stream = &self.stream.state;
@@ -257,8 +276,17 @@ impl Drop for Allocation {
             return;
         };
         let address = self.ptr.0.addr();
-        if source == Source::Nccl || cores.iter().any(|core| core.registrations.has(address)) {
-            return self.free_later(source, cores);
+        let known =
+            source == Source::Nccl || cores.iter().any(|core| core.registrations.has(address));
+        let written_by = stream.direct_writers();
+        if known || !written_by.is_empty() {
+            match stream.mark_end() {
+                Some(end) => return self.free_later(end, source, cores, written_by),
+                // With no telling when its use ends, the memory leaks, and stays registered.
+                None if known => return,
+                // A framework is capturing the stream, and its graph must have the free too.
+                None => {}
+            }
         }
         // SAFETY: all use of the memory is ordered before this point of its stream.
         let _ = stream.enqueue(|context, raw| unsafe {

@@ -21,7 +21,8 @@ impl<T: Element> DeviceBuffer<T> {
     ///
     /// # Errors
     ///
-    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory), at once, if the device has no room.
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the device has no room: at once, or after up to a
+    /// second if dropped buffers are still being freed in the background.
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) on the per-thread default stream.
     #[doc(alias = "cudaMallocFromPoolAsync")]
     pub fn zeros(stream: &Stream, len: usize) -> Result<Self> {

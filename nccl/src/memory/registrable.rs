@@ -1,18 +1,11 @@
 //! Buffers from NCCL's allocator, which is not ordered on a stream.
 
 use std::ptr;
-use std::time::Duration;
 
 use super::buffer::expect_can_own;
 use super::{Allocation, Pool, transfer};
-use crate::backoff::poll_for;
 use crate::native::{nccl, require};
-use crate::{
-    AnyElement, DataType, Device, DeviceBuffer, DynBuffer, Element, ErrorKind, Result, Stream,
-};
-
-/// How long an allocation that finds no room waits for the frees of dropped buffers.
-const FREE_GRACE: Duration = Duration::from_secs(1);
+use crate::{AnyElement, DataType, Device, DeviceBuffer, DynBuffer, Element, Result, Stream};
 
 impl<T: Element> DeviceBuffer<T> {
     /// `len` zeros on `stream`, from NCCL's allocator: the memory that
@@ -25,7 +18,7 @@ impl<T: Element> DeviceBuffer<T> {
     ///
     /// # Errors
     ///
-    /// Those of [`zeros`](Self::zeros). [`Unsupported`](ErrorKind::Unsupported) before NCCL 2.19.
+    /// Those of [`zeros`](Self::zeros). [`Unsupported`](crate::ErrorKind::Unsupported) before NCCL 2.19.
     #[doc(alias = "ncclMemAlloc", alias = "ncclMemFree")]
     pub fn registrable(stream: &Stream, len: usize) -> Result<Self> {
         zeros(stream, (), len)
@@ -54,22 +47,12 @@ fn zeros<T: AnyElement>(stream: &Stream, tag: T::Tag, len: usize) -> Result<Devi
 }
 
 pub(super) fn allocate(device: &Device, bytes: usize) -> Result<*mut u8> {
-    let (context, reaper) = (device.context(), &device.state().host_pool.reaper);
+    let context = device.context();
     let _entered = context.enter()?;
     Pool::of(device)?.expect_room(bytes)?;
-    let attempt = || {
-        let mut ptr = ptr::null_mut();
-        // SAFETY: the out-pointer is valid.
-        unsafe { nccl!(context.libs, ncclMemAlloc(&mut ptr, bytes)) }
-            .map(|()| ptr.cast())
-            .map_err(|failure| context.libs.explain(failure).fatal(false))
-    };
-    let freeing = !reaper.is_idle();
-    match attempt() {
-        Err(error) if freeing && error.kind() == ErrorKind::OutOfMemory => {
-            poll_for(FREE_GRACE, || Ok(reaper.is_idle()))?;
-            attempt()
-        }
-        outcome => outcome,
-    }
+    let mut ptr = ptr::null_mut();
+    // SAFETY: the out-pointer is valid.
+    unsafe { nccl!(context.libs, ncclMemAlloc(&mut ptr, bytes)) }
+        .map(|()| ptr.cast())
+        .map_err(|failure| context.libs.explain(failure).fatal(false))
 }

@@ -156,13 +156,12 @@ impl Registrations {
         Some(all.remove(index).handle)
     }
 
-    /// Forgets what graphs have captured at `address`, once NCCL has. Returns whether nothing is left.
-    fn outlast_graphs(&self, address: usize, turn: &mut Turn<'_>) -> bool {
+    /// Forgets what graphs have captured at `address`, if NCCL has.
+    fn forget_ended_captures(&self, address: usize, turn: &mut Turn<'_>) {
         lock(&self.all).retain_mut(|r| match &mut r.handle {
             Handle::Captured { state, .. } if r.range.start == address => !state.has_ended(turn),
             _ => true,
         });
-        !self.any_at(address, Handle::is_captured)
     }
 }
 
@@ -188,14 +187,13 @@ impl Core {
         let Some(mut turn) = self.turn_if_free() else {
             return false;
         };
-        if !self.registrations.outlast_graphs(address, &mut turn) {
-            return false;
-        }
         // The owner of a borrowed communicator may be calling it just now.
         if !self.is_borrowed() {
+            let select = |r: &Registration| at_address(r) && !r.handle.is_captured();
             // SAFETY: the memory is idle.
-            unsafe { self.deregister_while_healthy(&turn, at_address) };
+            unsafe { self.deregister_while_healthy(&turn, select) };
         }
+        self.registrations.forget_ended_captures(address, &mut turn);
         !self.registrations.has(address)
     }
 

@@ -20,7 +20,7 @@ pub use overlap::Overlap;
 use state::{Owner, Registered};
 pub(crate) use state::{Registry, StreamState};
 
-use crate::comm::{Pending, outlast_sibling_writes};
+use crate::comm::Pending;
 use crate::native::{Context, cuda};
 use crate::sync::lock;
 use crate::{Device, Result};
@@ -206,7 +206,9 @@ impl Stream {
             .filter(|pending| pending.obstacle().is_some());
         let failed: Vec<_> = failed.map(Pending::core).collect();
         self.state.ledger.outlast_peer_writes(&failed)?;
-        outlast_sibling_writes(self.device())?;
+        failed
+            .iter()
+            .try_for_each(|core| core.outlast_sibling_writes())?;
         lock(&self.state.trail).forgive(event.pending());
         Ok(())
     }

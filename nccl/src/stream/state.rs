@@ -10,7 +10,7 @@ use cuda_sys::{cudaStream_t, cudaStreamCaptureStatusNone};
 use super::event::Spares;
 use super::overlap::Loans;
 use super::trail::Trail;
-use crate::comm::{Core, Lane, Pending};
+use crate::comm::{Core, DIRECT_WRITES_END, Lane, Pending};
 use crate::memory::Ledger;
 use crate::native::{Context, Marker, Ptr, cuda};
 use crate::sync::{Mutex, lock};
@@ -118,6 +118,19 @@ impl StreamState {
         let marked = mark()?;
         trail.add_racing(pending);
         Ok(marked)
+    }
+
+    /// The communicators with unconfirmed ops here whose siblings write straight into the buffers.
+    pub fn direct_writers(&self) -> Vec<Arc<Core>> {
+        let mut pending = Vec::new();
+        if self.context().libs.version.minor() < DIRECT_WRITES_END {
+            let _ = lock(&self.trail).list_pending(&mut pending);
+        }
+        let cores = pending.iter().map(Pending::core);
+        cores
+            .filter(|core| core.has_direct_writers())
+            .cloned()
+            .collect()
     }
 
     /// No event is recorded here until the result is dropped.

@@ -29,9 +29,12 @@ fn graph_per_rank(rig: &Rig, buffers: &mut [DeviceBuffer<u32>]) -> Vec<Graph> {
 
 #[test]
 fn a_replay_that_a_rank_misses_times_out_and_its_failure_sticks_to_the_stream() {
-    // Without revoke the kernel is stopped by an abort, which waits for the graph.
-    for machine in [Machine::builder(2), Machine::builder(2).pose(Pose::V2_18)] {
-        let mut rig = Rig::on(machine.silent(true).build().unwrap(), &hasty());
+    // Before NCCL 2.27 the kernel is stopped by an abort, which waits for the graph.
+    for pose in [Pose::Latest, Pose::V2_18] {
+        let mut rig = Rig::on(
+            Machine::builder(2).pose(pose).silent(true).build().unwrap(),
+            &hasty(),
+        );
         let mut buffers = ranks_plus_one(&rig);
         let graphs = graph_per_rank(&rig, &mut buffers);
         graphs[0].replay().unwrap();
@@ -41,7 +44,9 @@ fn a_replay_that_a_rank_misses_times_out_and_its_failure_sticks_to_the_stream() 
         rig.streams[0].recover().unwrap();
         expect_error(graphs[0].replay(), Timeout, &["replaying a graph"]);
 
-        rig.comms.remove(1).close().unwrap();
+        // Before 2.23 the other rank has failed too.
+        let closed = rig.comms.remove(1).close();
+        assert_eq!(closed.is_ok(), rig.runtime.nccl_version().minor() >= 23);
         rig.comms.clear();
         rig.await_counts("the communicators are freed under their graphs", |stats| {
             stats.communicators == 0

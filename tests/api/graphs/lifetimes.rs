@@ -101,6 +101,7 @@ fn a_panic_in_mid_capture_leaves_nothing_behind() {
         capture.group((0..3).map(barrier))
     }));
     assert!(outcome.is_err());
+    rig.outlast_dropped_graphs();
     expect_left(&rig, 2);
     rig.assert_works(&rig.comms);
 }

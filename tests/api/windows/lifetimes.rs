@@ -130,7 +130,10 @@ fn a_graph_keeps_the_windows_that_it_captured() {
     rig.assert_count(|stats| stats.windows, 4);
     graph.replay().unwrap();
     assert_eq!(witness.to_vec().unwrap(), [3; 1024]);
-    drop((graph, others, witness));
+    drop((graph, others));
+    // NCCL's memory of the graph does not hold up the next window.
+    drop((registered(&rig, &rig.comms), witness));
+    rig.outlast_dropped_graphs();
     expect_freed(&rig);
 }
 
