@@ -74,8 +74,8 @@ pub(super) fn expose(comm: &Comm, link: &Link, op: &Op) {
         && (!op.kind.is_transfer() || link.peers[op.root].sibling.is_some());
     for buffer in [&op.send, &op.recv] {
         let registered = buffer.shown().is_some();
-        if let Some(allocation) = buffer.allocation.as_ref().filter(|a| !a.is_freed())
-            && (registered || has_sibling && write_directly(comm, link))
+        if let Some(allocation) = &buffer.allocation
+            && (registered || has_sibling && write_directly(comm, link) && !allocation.is_freed())
         {
             lock(&link.siblings.exposed).push(Exposed {
                 rank: link.rank,

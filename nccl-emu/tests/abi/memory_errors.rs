@@ -68,15 +68,15 @@ fn a_window_may_be_left_to_the_teardown() {
 #[test]
 fn a_buffer_must_stay_registered_while_its_kernel_runs() {
     let machine = silent(2);
-    let r = &connected(&machine)[0];
-    let buffer = r.buffer(&[1]);
+    let ranks = connected(&machine);
+    let (r, buffer) = (&ranks[0], ranks[0].buffer(&[1]));
     let handles = [(); 2].map(|()| r.register(buffer.ptr, 4));
     ok!(r.all_reduce(&buffer));
     ok!(r.deregister(handles[0]));
     assert_memory_errors(&machine, &[]);
     ok!(r.deregister(handles[1]));
     assert_memory_errors(&machine, &["while a kernel may still use it"]);
-    ok!(r.abort());
+    drop(ranks);
 }
 
 #[test]
