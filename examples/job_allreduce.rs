@@ -42,7 +42,6 @@ fn main() -> ExitCode {
 
 fn run(args: &Args) -> Result<()> {
     let job = Job::from_env()?;
-    job.device().make_current()?;
     let comm = job.communicator(&Config::default())?;
     let (rank, size) = (job.rank() as u64, job.size() as u64);
 

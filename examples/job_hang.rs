@@ -29,7 +29,6 @@ fn main() -> Result<()> {
         size > 1,
         "one rank cannot hang: start it with `nccl-rs run -n 2 --`"
     );
-    job.device().make_current()?;
     let comm = job.communicator(&config)?;
     job.verdict(count_ranks(&comm))?;
 

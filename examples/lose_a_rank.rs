@@ -40,7 +40,6 @@ fn main() -> Result<()> {
 }
 
 fn work(device: &Device, rank: usize, size: usize, ids: [UniqueId; 2]) -> Result<()> {
-    device.make_current()?;
     let timeout = if device.runtime().is_emulated() {
         3
     } else {

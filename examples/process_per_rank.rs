@@ -52,8 +52,6 @@ fn main() -> Result<()> {
 
 fn run_rank(runtime: &Runtime, id: &UniqueId, rank: usize) -> Result<()> {
     let (device, size) = (runtime.device(rank)?, runtime.device_count());
-    // `nccl` works whatever the current device is. Other CUDA code on this thread would use device 0.
-    device.make_current()?;
     let comm = Communicator::init(&device, id, rank, size, &Config::default())?;
     let mut numbers = DeviceBuffer::from_slice(&Stream::new(&device)?, &[rank as u64 + 1])?;
     comm.all_reduce_in_place(&mut numbers, Sum).enqueue()?;

@@ -162,6 +162,10 @@ fn many_registered_and_captured_buffers_are_ended_cleanly_beside_a_healthy_peer(
         let mut pairs: Vec<_> = (0..6).map(|_| registered(&rig)).collect();
         let mut more: Vec<_> = (0..6).map(|_| registrable(&rig)).collect();
         let _graphs: Vec<_> = more.iter_mut().map(|pairs| captured(&rig, pairs)).collect();
+        let _both: Vec<_> = pairs
+            .iter_mut()
+            .map(|pairs| captured(&rig, pairs))
+            .collect();
         fail_rank_0(&rig, &mut pairs[0][0]);
         let error = expect_error(rig.comms.remove(0).close(), Aborted, &[]);
         assert!(!error.to_string().contains("leaks"), "{error}");

@@ -120,7 +120,7 @@ impl Job {
         self.seat.local_size
     }
 
-    /// This rank's device. Joining does not [make it current](Device::make_current).
+    /// This rank's device.
     pub fn device(&self) -> &Device {
         &self.device
     }

@@ -143,6 +143,7 @@ impl Core {
     /// Makes it safe to deregister buffers under the abort flag. A finalize does so: it waits for
     /// this rank's kernels and graphs, and closes its sockets to the peers.
     fn stop_traffic(&self, turn: &Turn<'_>, sharing: &[Arc<Self>]) -> Result<()> {
+        let buffers = self.registrations.buffer_count();
         // SAFETY: the abort has not freed the handle yet.
         unsafe { self.register_captured_buffers(turn) };
         // The abort has freed the job of an unfinished non-blocking call, which a finalize would read.
@@ -157,7 +158,6 @@ impl Core {
                 return Ok(());
             }
         }
-        let buffers = self.registrations.buffer_count();
         let safe = match sharing {
             [] => buffers <= CUT_REQUESTS && self.await_streams(self.patience(), || false),
             _ => {

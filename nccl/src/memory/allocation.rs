@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cuda_sys::cudaStreamPerThread;
 
+use super::host::frees::delay_for;
 use super::{GraphLife, Pool, registrable};
 use crate::backoff::poll_for;
 use crate::comm::Core;
@@ -16,7 +17,7 @@ use crate::sync::{Mutex, lock};
 use crate::{Error, ErrorKind, Result, Stream};
 
 /// How long an allocation that finds no room waits for the frees of dropped buffers.
-const FREE_GRACE: Duration = Duration::from_secs(1);
+const FREE_GRACE: Duration = Duration::from_secs(2);
 
 /// The allocations that belong to a stream, by address. A view does not know its allocation, so
 /// this is how a graph finds it.
@@ -230,6 +231,10 @@ impl Allocation {
             core.registrations.retire(address);
         }
         let reaper = &self.stream.device().state().host_pool.reaper;
+        let (watchdog, dropped) = (
+            self.stream.device().runtime().0.watchdog.clone(),
+            Instant::now(),
+        );
         reaper.push(move |context| {
             match end.is_reached() {
                 Ok(true) => {}
@@ -237,6 +242,10 @@ impl Allocation {
             }
             let waiting = cores.iter().filter(|core| !core.try_deregister(address));
             if waiting.count() > 0 || written_by.iter().any(|core| core.siblings_may_write()) {
+                return false;
+            }
+            // NCCL's free waits for the device, as that of page-locked memory does.
+            if source == Source::Nccl && dropped.elapsed() < delay_for(&watchdog.communicators()) {
                 return false;
             }
             if !cores.iter().any(|core| core.registrations.has(address)) {

@@ -21,8 +21,8 @@ impl<T: Element> DeviceBuffer<T> {
     ///
     /// # Errors
     ///
-    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the device has no room: at once, or after up to a
-    /// second if dropped buffers are still being freed in the background.
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the device has no room: at once, or after up to two
+    /// seconds if dropped buffers are still being freed in the background.
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) on the per-thread default stream.
     #[doc(alias = "cudaMallocFromPoolAsync")]
     pub fn zeros(stream: &Stream, len: usize) -> Result<Self> {

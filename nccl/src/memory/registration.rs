@@ -1,7 +1,6 @@
 //! The memory that a communicator knows by address: registered buffers, windows and what its graphs
 //! have captured. Such memory is not freed until NCCL and the peers are done with it.
 
-use std::collections::HashSet;
 use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
@@ -15,6 +14,9 @@ use crate::comm::{Core, State, Turn};
 use crate::native::{Ptr, log, nccl, require};
 use crate::sync::{Mutex, lock};
 use crate::{AnyElement, Communicator, DeviceBuffer, Error, Result};
+
+/// NCCL's allocator rounds each mapping up to a multiple of this.
+const GRANULE: usize = 2 << 20;
 
 /// Those of a failed communicator stay listed, to hold their memory back from its peers' writes.
 #[derive(Default)]
@@ -126,7 +128,7 @@ impl Registrations {
         }
     }
 
-    /// How many allocations NCCL may have mapped into the peers as registered buffers.
+    /// How many registrations, the user's or a graph's, NCCL may have mapped into the peers.
     pub fn buffer_count(&self) -> usize {
         let all = lock(&self.all);
         let mapped = all.iter().filter(|r| match r.handle {
@@ -134,7 +136,7 @@ impl Registrations {
             Handle::Window { .. } => false,
             Handle::Captured { registrable, .. } => registrable,
         });
-        mapped.map(|r| r.range.start).collect::<HashSet<_>>().len()
+        mapped.count()
     }
 
     pub(super) fn retire(&self, address: usize) {
@@ -252,8 +254,14 @@ impl Core {
             .map(|r| r.range.clone())
             .collect();
         for range in captured {
-            // SAFETY: the list holds the memory back until the communicator is freed.
-            let _ = unsafe { self.register_range(turn, range) };
+            // A graph's registration covers the whole mapping, and NCCL picks the first that is large
+            // enough. So a range that the user has registered too would find only the user's.
+            let mapping = range.start..range.start + range.len().next_multiple_of(GRANULE);
+            for range in [range, mapping] {
+                // SAFETY: the list holds the memory back until the communicator is freed. If NCCL's
+                // allocator has not rounded it up, NCCL refuses the larger range or never uses it.
+                let _ = unsafe { self.register_range(turn, range) };
+            }
         }
     }
 

@@ -55,10 +55,8 @@ impl Stamp {
 
 impl Drop for Stamp {
     fn drop(&mut self) {
-        if self.context.libs.epoch.is_current() {
-            // SAFETY: the event is ours, and CUDA defers the destruction of a pending one.
-            let _ = unsafe { cuda!(self.context.libs, cudaEventDestroy(self.raw.0)) };
-        }
+        // SAFETY: the event is ours, and nothing uses it afterwards.
+        unsafe { self.context.destroy_event(self.raw.0) };
     }
 }
 

@@ -112,7 +112,7 @@ impl Frees {
 }
 
 /// How long a block must have waited to be freed while the communicators are as they are now.
-fn delay_for(communicators: &[Arc<Core>]) -> Duration {
+pub(in crate::memory) fn delay_for(communicators: &[Arc<Core>]) -> Duration {
     let delay = |core: &Arc<Core>| {
         let is_behind = |other: &Arc<Core>| {
             are_siblings(core, other) && other.recorder.last() < core.recorder.last()

@@ -1,6 +1,6 @@
 //! Page-locked host memory: allocating it, and knowing until when the device uses it.
 
-mod frees;
+pub(super) mod frees;
 mod staging;
 
 use std::sync::Arc;
