@@ -1,10 +1,32 @@
-//! What NVIDIA's driver says of itself.
+//! The library of NVIDIA's driver, and what it says of itself.
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::mem;
 use std::path::Path;
 
 use crate::loader::Module;
+
+const GET_VERSION: &CStr = c"cuDriverGetVersion";
+
+impl Module {
+    /// The driver's library: the copy that this process has loaded, or else the system's.
+    ///
+    /// # Errors
+    ///
+    /// The reason why none loads.
+    pub fn driver() -> Result<Self, String> {
+        let name = if cfg!(windows) {
+            "nvcuda.dll"
+        } else {
+            "libcuda.so.1"
+        };
+        match Self::resident(&[name], GET_VERSION) {
+            Some(driver) => Ok(driver),
+            // SAFETY: the library of this name is NVIDIA's driver or its stub.
+            None => unsafe { Self::by_name(name.as_ref(), GET_VERSION) },
+        }
+    }
+}
 
 /// Whether this machine has an NVIDIA driver, working or not. The toolkit's stub does not count.
 ///
@@ -23,14 +45,7 @@ pub(crate) fn cuda_version() -> Option<c_int> {
 pub fn ask_driver() -> Option<Result<c_int, c_uint>> {
     type GetVersion = Option<unsafe extern "system" fn(*mut c_int) -> c_uint>;
 
-    let name = if cfg!(windows) {
-        "nvcuda.dll"
-    } else {
-        "libcuda.so.1"
-    };
-    // SAFETY: the library of this name is NVIDIA's driver or its stub.
-    let driver = unsafe { Module::by_name(name.as_ref(), c"cuDriverGetVersion") }.ok()?;
-    let address = driver.symbol(c"cuDriverGetVersion");
+    let address = Module::driver().ok()?.symbol(GET_VERSION);
     // SAFETY: this is the function's signature in cuda.h.
     let get_version = unsafe { mem::transmute::<*const c_void, GetVersion>(address) }?;
     let mut version = 0;

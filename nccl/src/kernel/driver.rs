@@ -1,17 +1,20 @@
-//! The side of the table that NVIDIA's driver fills. cudart loads no PTX before 12.8, but hands
-//! out the driver's functions, which are the same in CUDA 12 and 13.
+//! The side of the table that NVIDIA's driver fills. cudart loads no PTX before 12.8, so these
+//! are the driver's own functions, which are the same in CUDA 12 and 13.
+//!
+//! They come from the driver's library. `cudaGetDriverEntryPoint` would ask for them by cudart's
+//! version, and a driver that is older than cudart refuses that.
 
 use std::collections::HashMap;
 use std::ffi::{CStr, c_char, c_uint, c_void};
 use std::sync::Arc;
 use std::{mem, ptr};
 
-use cuda_sys::{cudaDriverEntryPointSuccess, cudaEnableLegacyStream, cudaStream_t};
+use cuda_sys::{cudaStream_t, loader};
 use once_cell::sync::OnceCell;
 
 use super::table::{Entries, Function};
 use super::{Grid, Kernel};
-use crate::native::{Context, Libs, Ptr, cuda};
+use crate::native::{Context, Ptr};
 use crate::sync::{Mutex, lock};
 use crate::{Error, ErrorKind, Result};
 
@@ -60,25 +63,22 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    pub fn find(libs: &Libs) -> Result<Self> {
+    pub fn find() -> Result<Self> {
+        let driver = loader::Module::driver().map_err(|why| {
+            let message = format!("the NVIDIA driver's library does not load: {why}");
+            Error::new(ErrorKind::Unavailable, message)
+        })?;
+        // None of these functions has a later version under another name.
         let find = |name: &CStr| {
-            let (mut address, mut found) = (ptr::null_mut(), cudaDriverEntryPointSuccess);
-            let flags = cudaEnableLegacyStream.0.into();
-            // SAFETY: the name is a C string, and the out-pointers are valid.
-            unsafe {
-                cuda!(
-                    libs,
-                    cudaGetDriverEntryPoint(name.as_ptr(), &mut address, flags, &mut found)
-                )
-            }?;
-            // A missing function is a success with a null address.
+            let address = driver.symbol(name).cast_mut();
             if address.is_null() {
                 let message = format!("the NVIDIA driver lacks {}", name.to_string_lossy());
                 return Err(Error::new(ErrorKind::Unsupported, message));
             }
             Ok(address)
         };
-        // SAFETY: no address is null, and these are the signatures in cuda.h.
+        // SAFETY: no address is null, these are the signatures in cuda.h, and the library is never
+        // unloaded.
         unsafe {
             Ok(Self {
                 load_module: mem::transmute::<Handle, LoadModule>(find(c"cuModuleLoadDataEx")?),

@@ -83,6 +83,7 @@ impl Kernel {
     /// background, and can be tried again. [`InvalidArgument`](ErrorKind::InvalidArgument) with the
     /// compiler's message if the driver refuses the PTX or it has no such entry.
     /// [`Unsupported`](ErrorKind::Unsupported) if the driver cannot compile PTX of that version.
+    /// [`Unavailable`](ErrorKind::Unavailable) if the driver's library does not load.
     /// No error is fatal.
     #[doc(alias = "cuModuleLoadDataEx", alias = "cuModuleGetFunction")]
     pub fn load(&self, device: &Device, timeout: Duration) -> Result<LoadedKernel> {

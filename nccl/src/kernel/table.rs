@@ -57,7 +57,7 @@ impl Table {
         let libs = &device.context().libs;
         let pick = || -> Result<Box<dyn Entries>> {
             Ok(match &libs.origin {
-                Origin::Loaded { .. } => Box::new(Driver::find(libs)?),
+                Origin::Loaded { .. } => Box::new(Driver::find()?),
                 #[cfg(feature = "emu")]
                 Origin::Emulated(machine) => Box::new(super::emulated::Emulated::find(machine)?),
             })

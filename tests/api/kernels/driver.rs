@@ -1,7 +1,8 @@
 //! The driver's side of the table, on a mock.
 
 use std::ffi::{CStr, c_void};
-use std::thread;
+use std::process::Command;
+use std::{env, thread};
 
 use nccl::{ErrorKind, Grid, Kernel, LoadedKernel, Result, Runtime, Stream};
 
@@ -10,18 +11,35 @@ use crate::mock::Mock;
 
 static PTX: &CStr = c".entry report";
 
-/// Tests do not share a library, as it counts its modules.
-fn runtime(test: &str) -> Runtime {
+const CHILD: &str = "NCCL_RS_DRIVER_TEST";
+
+/// One library that is both cudart 12.9 and a driver for CUDA 12.4.
+fn driver() -> Mock {
     let source = concat!(
         include_str!("../../mock/cudart.c"),
         include_str!("libcuda.c")
     );
-    let cudart = Mock::new("libcudart.so.12", source).define(test, 1);
-    let cudart = cudart
+    Mock::new("libcuda.so.1", source)
         .without("cudaSetDevice")
-        .without("cudaThreadExchangeStreamCaptureMode");
-    // SAFETY: the mocks behave as the libraries do.
-    unsafe { Runtime::load(Mock::nccl().build(), cudart.build()) }.unwrap()
+        .without("cudaThreadExchangeStreamCaptureMode")
+}
+
+/// Runs `body` in a process of its own, because a process has one driver and never unloads it.
+fn on_driver(driver: Mock, body: impl FnOnce(Runtime)) {
+    if env::var_os(CHILD).is_some() {
+        // SAFETY: the mocks behave as the libraries do.
+        return body(unsafe { Runtime::load(Mock::nccl().build(), driver.build()) }.unwrap());
+    }
+    let output = Command::new(env::current_exe().unwrap())
+        .args([thread::current().name().unwrap(), "--exact"])
+        .env(CHILD, "1")
+        .output()
+        .unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout);
+    assert!(
+        output.status.success() && printed.contains(" 1 passed"),
+        "{printed}"
+    );
 }
 
 fn load(
@@ -45,58 +63,70 @@ fn report(kernel: &LoadedKernel, stream: &Stream, grid: Grid) -> Result<[usize; 
 
 #[test]
 fn a_launch_reaches_the_driver_in_its_context_from_any_thread() {
-    let runtime = runtime("LAUNCHES");
-    for (modules, device) in [(1, 0), (2, 2)] {
-        load(&runtime, device, PTX, c"other").unwrap();
-        let kernel = load(&runtime, device, PTX, c"report").unwrap();
-        let stream = Stream::new(kernel.device()).unwrap();
-        let expected = [
-            70_000,
-            1,
-            1,
-            96,
-            1,
-            1,
-            0,
-            stream.as_raw().addr(),
-            0,
-            modules,
-        ];
-        let launch = move || report(&kernel, &stream, Grid::new(70_000, 96));
-        assert_eq!(thread::spawn(launch).join().unwrap().unwrap(), expected);
-    }
+    on_driver(driver(), |runtime| {
+        for (modules, device) in [(1, 0), (2, 2)] {
+            load(&runtime, device, PTX, c"other").unwrap();
+            let kernel = load(&runtime, device, PTX, c"report").unwrap();
+            let stream = Stream::new(kernel.device()).unwrap();
+            let expected = [
+                70_000,
+                1,
+                1,
+                96,
+                1,
+                1,
+                0,
+                stream.as_raw().addr(),
+                0,
+                modules,
+            ];
+            let launch = move || report(&kernel, &stream, Grid::new(70_000, 96));
+            assert_eq!(thread::spawn(launch).join().unwrap().unwrap(), expected);
+        }
+    });
 }
 
 #[test]
 fn the_drivers_refusals_keep_its_code_and_its_words() {
-    let runtime = runtime("REFUSALS");
-    let error = load(&runtime, 1, c"nonsense", c"report").unwrap_err();
-    assert_eq!(
-        (error.kind(), error.code()),
-        (ErrorKind::InvalidArgument, Some(218))
-    );
-    assert_eq!(
-        error.to_string(),
-        "loading the kernel report on device 1: cuModuleLoadDataEx failed with CUDA driver error 218 (a PTX JIT compilation failed); the compiler said \"line 1; fatal : Missing .version\""
-    );
-    let error = load(&runtime, 1, PTX, c"absent").unwrap_err();
-    assert_eq!(
-        (error.kind(), error.code()),
-        (ErrorKind::InvalidArgument, Some(500))
-    );
+    on_driver(driver(), |runtime| {
+        let error = load(&runtime, 1, c"nonsense", c"report").unwrap_err();
+        assert_eq!(
+            (error.kind(), error.code()),
+            (ErrorKind::InvalidArgument, Some(218))
+        );
+        assert_eq!(
+            error.to_string(),
+            "loading the kernel report on device 1: cuModuleLoadDataEx failed with CUDA driver error 218 (a PTX JIT compilation failed); the compiler said \"line 1; fatal : Missing .version\""
+        );
+        let error = load(&runtime, 1, PTX, c"absent").unwrap_err();
+        assert_eq!(
+            (error.kind(), error.code()),
+            (ErrorKind::InvalidArgument, Some(500))
+        );
 
-    let kernel = load(&runtime, 1, PTX, c"report").unwrap();
-    let stream = Stream::new(kernel.device()).unwrap();
-    let error = report(&kernel, &stream, Grid::new(1, 1024)).unwrap_err();
-    assert_eq!((error.kind(), error.code()), (ErrorKind::Cuda, Some(701)));
+        let kernel = load(&runtime, 1, PTX, c"report").unwrap();
+        let stream = Stream::new(kernel.device()).unwrap();
+        let error = report(&kernel, &stream, Grid::new(1, 1024)).unwrap_err();
+        assert_eq!((error.kind(), error.code()), (ErrorKind::Cuda, Some(701)));
+    });
+}
+
+#[test]
+fn a_kernel_loads_when_cudart_is_newer_than_the_driver() {
+    on_driver(driver().define("VERSION", 12050), |runtime| {
+        let kernel = load(&runtime, 1, PTX, c"report").unwrap();
+        assert_eq!(kernel.device().ordinal(), 1);
+    });
 }
 
 #[test]
 fn a_driver_that_lacks_a_function_is_unsupported() {
-    let error = load(&runtime("NO_LAUNCH"), 0, PTX, c"report").unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Unsupported);
-    assert!(
-        error.to_string().contains("lacks cuLaunchKernel"),
-        "{error}"
-    );
+    on_driver(driver().without("cuLaunchKernel"), |runtime| {
+        let error = load(&runtime, 0, PTX, c"report").unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+        assert!(
+            error.to_string().contains("lacks cuLaunchKernel"),
+            "{error}"
+        );
+    });
 }

@@ -3,7 +3,10 @@
 
 #include <stdio.h>
 
-enum { INVALID_CONTEXT = 201, INVALID_PTX = 218, INVALID_HANDLE = 400, NOT_FOUND = 500 };
+/* CUDA 12.4, which is older than the mock cudart. */
+#define DRIVER_VERSION 12040
+
+enum { INVALID_VALUE = 1, INVALID_CONTEXT = 201, INVALID_PTX = 218, INVALID_HANDLE = 400, NOT_FOUND = 500 };
 enum { OUT_OF_RESOURCES = 701, ERROR_LOG = 5, ERROR_LOG_SIZE = 6, RELAXED = 2 };
 
 /* As in CUDA, a thread has no context before cudaSetDevice, though cudaGetDevice says 0. */
@@ -23,7 +26,7 @@ int cudaThreadExchangeStreamCaptureMode(int *mode) {
 }
 
 /* A module, and a function of it, is its device's number plus one. */
-static int load_module(size_t *module, const char *ptx, unsigned count, int *options, void **values) {
+int cuModuleLoadDataEx(size_t *module, const char *ptx, unsigned count, int *options, void **values) {
   if (!has_context || capture_mode != RELAXED) return INVALID_CONTEXT;
   if (!strstr(ptx, ".entry")) {
     if (count == 2 && options[0] == ERROR_LOG && options[1] == ERROR_LOG_SIZE)
@@ -35,13 +38,13 @@ static int load_module(size_t *module, const char *ptx, unsigned count, int *opt
   return 0;
 }
 
-static int get_function(size_t *function, size_t module, const char *name) {
+int cuModuleGetFunction(size_t *function, size_t module, const char *name) {
   *function = module;
   return strcmp(name, "absent") ? 0 : NOT_FOUND;
 }
 
-static int launch(size_t function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
-                  unsigned bz, unsigned shared, void *stream, void **parameters, void **extra) {
+int cuLaunchKernel(size_t function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                   unsigned bz, unsigned shared, void *stream, void **parameters, void **extra) {
   if (!has_context) return INVALID_CONTEXT;
   if (function != (size_t)current + 1) return INVALID_HANDLE;
   if (bx > 512) return OUT_OF_RESOURCES;
@@ -50,21 +53,24 @@ static int launch(size_t function, unsigned gx, unsigned gy, unsigned gz, unsign
   return 0;
 }
 
-static int describe(int code, const char **text) {
+int cuGetErrorString(int code, const char **text) {
   *text = code == INVALID_PTX ? "a PTX JIT compilation failed" : NULL;
   return !*text;
 }
 
+int cuDriverGetVersion(int *version) {
+  *version = DRIVER_VERSION;
+  return 0;
+}
+
+/* cudart asks the driver for functions of cudart's own version, which an older driver refuses. */
 int cudaGetDriverEntryPoint(const char *name, void **address, unsigned long long flags, int *found) {
   *address = NULL;
-  if (!strcmp(name, "cuModuleLoadDataEx")) *address = load_module;
-  if (!strcmp(name, "cuModuleGetFunction")) *address = get_function;
-  if (!strcmp(name, "cuGetErrorString")) *address = describe;
-#ifndef NO_LAUNCH
-  if (!strcmp(name, "cuLaunchKernel")) *address = launch;
-#else
-  (void)launch;
-#endif
+  if (VERSION > DRIVER_VERSION) return INVALID_VALUE;
+  if (!strcmp(name, "cuModuleLoadDataEx")) *address = cuModuleLoadDataEx;
+  if (!strcmp(name, "cuModuleGetFunction")) *address = cuModuleGetFunction;
+  if (!strcmp(name, "cuGetErrorString")) *address = cuGetErrorString;
+  if (!strcmp(name, "cuLaunchKernel")) *address = cuLaunchKernel;
   *found = !*address;
   return 0;
 }
