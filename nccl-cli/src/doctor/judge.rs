@@ -4,7 +4,7 @@ use super::libraries::{Cuda, Search};
 use super::probe::Seat;
 use super::report::{How, Outcome, Problem, Report, Severity};
 use super::topology::Lanes;
-use super::{devices, settings};
+use super::{devices, kernel, settings};
 
 const STUCK_DRIVER: &str = "run `nvidia-smi`, and look for Xid errors in `dmesg`; if the driver is \
     stuck, reload it or restart the host. On a slow host, raise --timeout";
@@ -39,6 +39,9 @@ pub fn problems(report: &Report, seat: Option<Seat>) -> Vec<Problem> {
             };
             problems.push(Problem::error("runtime", failure, advice));
         }
+    }
+    if report.runtime.found().is_some() {
+        problems.extend(kernel::problem(&report.kernel));
     }
     match &report.host {
         Outcome::Found(host) => {

@@ -8,6 +8,7 @@ mod child;
 mod devices;
 mod host;
 mod judge;
+mod kernel;
 mod libraries;
 mod peers;
 mod probe;
@@ -108,6 +109,7 @@ fn examine(seat: Option<Seat>, timeout: Duration) -> Report {
     let start = |probe| Child::start(&probe, timeout);
     let (mut host, mut driver) = (start(Probe::Host), start(Probe::Driver));
     let (mut runtime, mut nvlink) = (start(Probe::Runtime(seat)), start(Probe::Nvlink));
+    let mut kernel = start(Probe::Kernel(seat, timeout));
     let library = |probe| {
         let mut child = start(probe);
         let places = child.next();
@@ -121,6 +123,8 @@ fn examine(seat: Option<Seat>, timeout: Duration) -> Report {
         let cudart = library(Probe::Cudart);
         (nccl.join().expect("reading a child does not panic"), cudart)
     });
+    let runtime = runtime.next();
+    let skipped = Failure::skipped("the runtime does not start");
     Report {
         version: report::VERSION,
         ok: false,
@@ -128,10 +132,14 @@ fn examine(seat: Option<Seat>, timeout: Duration) -> Report {
         driver: driver.next(),
         nccl,
         cudart,
-        runtime: runtime.next(),
+        kernel: match runtime {
+            Outcome::Found(_) => kernel.next(),
+            Outcome::Failed(_) => Outcome::Failed(skipped.clone()),
+        },
+        runtime,
         nvlinks: nvlink.next(),
         host: host.next(),
-        all_reduce: Outcome::Failed(Failure::skipped("the runtime does not start")),
+        all_reduce: Outcome::Failed(skipped),
         ranks: Vec::new(),
         problems: Vec::new(),
     }

@@ -10,7 +10,7 @@ use anyhow::Result;
 use cuda_sys::loader::Component;
 use serde::{Deserialize, Serialize};
 
-use super::{devices, host, libraries, topology, trial};
+use super::{devices, host, kernel, libraries, topology, trial};
 
 /// Starts each line that is a [`Message`].
 pub const MARK: &str = "@nccl-rs-probe ";
@@ -23,6 +23,7 @@ pub enum Probe {
     Cudart,
     Nvlink,
     Runtime(Option<Seat>),
+    Kernel(Option<Seat>, Duration),
     Trial(Option<Seat>, Duration),
 }
 
@@ -89,6 +90,7 @@ pub fn serve(probe: Probe) -> Result<u8> {
         Probe::Cudart => libraries::probe(Component::Cudart),
         Probe::Nvlink => topology::nvlinks().and_then(answer),
         Probe::Runtime(seat) => devices::probe(seat).and_then(answer),
+        Probe::Kernel(seat, timeout) => kernel::probe(seat, timeout).and_then(answer),
         Probe::Trial(seat, timeout) => trial::probe(seat, timeout, &told),
     };
     if let Err(error) = outcome {

@@ -226,6 +226,13 @@ pub fn text(report: &Report) -> String {
         }
         Outcome::Failed(failure) => page.failure("in use", failure, "none"),
     }
+    match &report.kernel {
+        Outcome::Found(ran) => {
+            let devices = counted(ran.devices, "device");
+            page.line("test kernel", format!("loaded and ran on {devices}"));
+        }
+        Outcome::Failed(failure) => page.failure("test kernel", failure, "failed"),
+    }
     page.heading("Host");
     match &report.host {
         Outcome::Found(host) => page.host(host),

@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
 
-use super::{devices, host, libraries, peers, trial};
+use super::{devices, host, kernel, libraries, peers, trial};
 use crate::text::bytes;
 
 /// Rises when a field changes its meaning or goes away.
@@ -20,6 +20,7 @@ pub struct Report {
     pub nccl: libraries::Search,
     pub cudart: libraries::Search,
     pub runtime: Outcome<devices::Runtime>,
+    pub kernel: Outcome<kernel::Ran>,
     /// Pairs of PCI addresses.
     pub nvlinks: Outcome<Vec<[String; 2]>>,
     pub host: Outcome<host::Host>,

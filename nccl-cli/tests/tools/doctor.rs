@@ -148,6 +148,29 @@ fn a_driver_that_is_too_old_or_a_stub_is_the_cause() {
 }
 
 #[test]
+fn a_kernel_runs_on_each_device_also_when_cudart_is_newer_than_the_driver() {
+    for (shell, devices) in [(Shell::emulated(), 2), (Shell::mocked(copying_nccl()), 1)] {
+        let found = report(&shell, DOCTOR, true);
+        assert_eq!(found["kernel"]["found"]["devices"], devices);
+        assert_eq!(problems(&found, "kernel").count(), 0);
+        shell.run("nccl-rs doctor").says("loaded and ran on");
+    }
+}
+
+#[test]
+fn a_kernel_that_does_not_load_or_run_is_a_warning() {
+    for (name, value, words) in [
+        ("LOAD_RESULT", "222", "CUDA driver error 222"),
+        ("LOAD_RESULT", "(__builtin_abort(),0)", "device 0 crashed"),
+        ("ANSWER", "7", "wrote 7 instead of 42"),
+    ] {
+        let driver = driver("libcuda.so.1").define(name, value).build();
+        let shell = Shell::mocked(copying_nccl()).with("LD_LIBRARY_PATH", driver.parent().unwrap());
+        has(&report(&shell, DOCTOR, true), "warning", "kernel", words);
+    }
+}
+
+#[test]
 fn devices_are_shown_with_their_links() {
     let shell = Shell::loading(Mock::nccl().build(), cudart().build());
     let ran = shell.run("nccl-rs doctor").exits(1);

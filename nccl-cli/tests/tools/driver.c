@@ -12,6 +12,32 @@ int cuDriverGetVersion(int *version) {
   return RESULT;
 }
 
+/* What compiling a module gives, and what the doctor's kernel then writes. */
+#ifndef LOAD_RESULT
+#define LOAD_RESULT 0
+#endif
+
+#ifndef ANSWER
+#define ANSWER 42
+#endif
+
+int cuModuleLoadDataEx(void **module, const char *ptx, unsigned count, int *options, void **values) {
+  return LOAD_RESULT;
+}
+
+int cuModuleGetFunction(void **function, void *module, const char *name) { return 0; }
+
+int cuLaunchKernel(void *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                   unsigned bz, unsigned shared, void *stream, void **parameters, void **extra) {
+  **(uint32_t **)parameters[0] = ANSWER;
+  return 0;
+}
+
+int cuGetErrorString(int code, const char **text) {
+  *text = "the mock's refusal";
+  return 0;
+}
+
 int nvmlInit_v2(void) { return 0; }
 
 int nvmlDeviceGetCount_v2(unsigned *count) {
