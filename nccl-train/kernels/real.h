@@ -41,14 +41,14 @@ FUNCTION void NAMED(copy)(const struct copy *c, u64 i, REAL scale, int accumulat
   REAL values[LANES];
   if (c->from) {
     NAMED(load)(values, c->extent.from_type, c->from, i, n);
+    if (accumulate) {
+      REAL old[LANES];
+      NAMED(load)(old, c->extent.to_type, c->to, i, n);
+      EACH(j) values[j] += old[j];
+    }
     EACH(j) values[j] *= scale;
   } else {
     EACH(j) values[j] = 0;
-  }
-  if (accumulate) {
-    REAL old[LANES];
-    NAMED(load)(old, c->extent.to_type, c->to, i, n);
-    EACH(j) values[j] += old[j];
   }
   NAMED(store)(c->extent.to_type, c->to, i, values, n);
 }

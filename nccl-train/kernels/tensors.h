@@ -14,7 +14,7 @@ struct extent {
 
 struct copy {
   struct extent extent;
-  /* Null stands for zeros. */
+  /* Null stands for zeros, and is left out of a list that accumulates. */
   const void *from;
   void *to;
 };

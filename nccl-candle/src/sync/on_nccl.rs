@@ -122,9 +122,9 @@ impl GradientSynchronizer for Nccl {
         } else {
             DType::F32
         };
-        let mean = self
-            .collectives
-            .all_reduce(&tensor.to_dtype(wide)?, ReduceOp::Avg)?;
+        // NCCL does not use NVLS for `Avg`, and dividing after a sum could overflow.
+        let share = (tensor.to_dtype(wide)? / self.world_size() as f64)?;
+        let mean = self.collectives.all_reduce(&share, ReduceOp::Sum)?;
         self.collectives.synchronize()?;
         mean.to_dtype(tensor.dtype())
     }

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use candle_core::{DType, Device::Cpu, Result, Tensor};
 use nccl::ErrorKind::{InvalidArgument, Remote, Timeout};
-use nccl::{Communicator, Config, Runtime};
+use nccl::{Communicator, Config, ReduceOp, ReductionKind, Runtime};
 use nccl_candle::{Backend, Distributed, clip_gradient_norm, gradient_norm, shard, shard_range};
 use nccl_launch::Job;
 
@@ -46,6 +46,18 @@ fn gradients_become_their_mean_and_unused_ones_stay_absent() {
             sync.barrier()
         });
     }
+}
+
+#[test]
+fn an_average_reaches_nccl_as_a_sum_that_cannot_overflow() {
+    on_threads(ranks(Backend::Nccl, 4), |_, mut sync| {
+        let large = 2f64.powi(127);
+        assert_eq!(values(&sync.average(&row(&[large], F32))?), [large]);
+        let record = sync.collectives().unwrap().communicator().flight_record();
+        let reduction = record.ops().last().unwrap().reduction();
+        assert_eq!(reduction, Some(ReductionKind::BuiltIn(ReduceOp::Sum)));
+        sync.barrier()
+    });
 }
 
 #[test]

@@ -9,8 +9,8 @@ use super::list::Batch;
 use super::{Kernels, address, expect_len, sized, type_code};
 use crate::invalid;
 
-/// What happens to each value: `to = from * scale * factor`, plus `to` if it accumulates. The
-/// arithmetic is in f32, or in f64 if either side is.
+/// What happens to each value: `to = from * scale * factor`, with `from + to` in the place of `from`
+/// if it accumulates. The arithmetic is in f32, or in f64 if either side is.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Transfer<'a> {
     pub scale: f64,
@@ -24,6 +24,15 @@ impl Default for Transfer<'_> {
             scale: 1.0,
             factor: Factor::One,
             accumulate: false,
+        }
+    }
+}
+
+impl Transfer<'_> {
+    pub fn scaled(scale: f64) -> Self {
+        Self {
+            scale,
+            ..Self::default()
         }
     }
 }
@@ -103,7 +112,8 @@ fn part(bucket: DynSlice<'_>, range: Range<usize>, least: usize) -> Result<DynSl
 }
 
 impl Kernels {
-    /// Fills ascending, disjoint ranges of `bucket`. An absent tensor counts as zeros.
+    /// Fills ascending, disjoint ranges of `bucket`. An absent tensor gives zeros, or leaves its
+    /// range as it is if the transfer accumulates.
     pub fn pack<'t>(
         &self,
         bucket: DynSliceMut<'_>,
@@ -140,6 +150,24 @@ impl Kernels {
     pub fn cast(&self, from: DynSlice<'_>, to: DynSliceMut<'_>, how: Transfer<'_>) -> Result<()> {
         expect_len(to.len(), from.len())?;
         self.unpack(from, [(0, to)], how)
+    }
+
+    /// Scales ascending, disjoint ranges of `bucket` in place.
+    pub fn scale_parts(
+        &self,
+        bucket: DynSliceMut<'_>,
+        ranges: impl IntoIterator<Item = Range<usize>>,
+        scale: f64,
+    ) -> Result<()> {
+        let mut copies = Copies::new(self, bucket.stream(), Transfer::scaled(scale), true)?;
+        let mut done = 0;
+        for range in ranges {
+            let values = part(bucket.view(), range.clone(), done)?;
+            done = range.end;
+            // SAFETY: the bucket is exclusive, and its parts are disjoint.
+            unsafe { copies.push(Some(values), values) }?;
+        }
+        copies.batch.flush()
     }
 
     /// Scales in place. If the scale comes to 1, the kernel touches nothing.

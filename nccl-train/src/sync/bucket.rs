@@ -17,6 +17,9 @@ pub(crate) struct Bucket {
     /// Where it is reduced.
     pub side: Stream,
     pub reducer: Option<Reducer>,
+    /// What each gradient must be multiplied by before [`reduce`](Self::reduce). It is 1 unless
+    /// NCCL's sum has to give an average.
+    pub prescale: f64,
     /// How many of its parameters may still get a gradient in this step.
     pub awaited: usize,
 }
@@ -35,10 +38,16 @@ impl Bucket {
         } else {
             None
         };
+        // A reducer adds in f32 and divides by itself.
+        let prescale = match (config.reduction, &reducer) {
+            (ReduceOp::Avg, None) => 1.0 / ranks as f64,
+            _ => 1.0,
+        };
         Ok(Self {
             memory: Some(DynBuffer::zeros_of(main, data_type, len)?),
             side: side.clone(),
             reducer,
+            prescale,
             awaited: 0,
         })
     }
@@ -95,12 +104,17 @@ impl Bucket {
             return reducer.reduce(comm, view, 1.0 / divisor as f64);
         }
         meter.count_gradients(bytes, bytes);
+        // NCCL turns `Avg` into PreMulSum, for which it does not use NVLS.
+        let reduction = match config.reduction {
+            ReduceOp::Avg => ReduceOp::Sum,
+            other => other,
+        };
         let op = if config.sharded {
             meter.count_ring(comm, bytes, 1);
-            comm.reduce_scatter_in_place(view, config.reduction)
+            comm.reduce_scatter_in_place(view, reduction)
         } else {
             meter.count_ring(comm, bytes, 2);
-            comm.all_reduce_in_place(view, config.reduction)
+            comm.all_reduce_in_place(view, reduction)
         };
         op.enqueue()
     }

@@ -74,6 +74,8 @@ enum Phase {
 #[derive(Clone, Copy, Default)]
 struct Offer {
     present: bool,
+    /// Whether the gradient in the bucket has been multiplied by the bucket's `prescale`.
+    prescaled: bool,
     ready: bool,
 }
 

@@ -21,23 +21,7 @@ impl GradientSync {
         index: usize,
         gradient: impl Into<DeviceSlice<'a, T>>,
     ) -> Result<()> {
-        let gradient = gradient.into().into_dyn();
-        self.expect_unready(index)?;
-        self.parameters()[index].expect("gradient", gradient, &self.stream)?;
-        self.open();
-        self.irrevocably(|sync| {
-            let place = &sync.layout.places[index];
-            let storage = sync.buckets[place.bucket].view_mut();
-            let adds = std::mem::replace(&mut sync.offers[index].present, true);
-            on_stream(gradient.stream(), storage, |storage| {
-                let mut storage = storage.slice(place.range.clone());
-                if adds {
-                    sync.kernels.cast(gradient, storage, transfer(true))
-                } else {
-                    storage.copy_from(gradient)
-                }
-            })
-        })
+        self.take(index, gradient.into().into_dyn(), false)
     }
 
     /// [`accumulate`](Self::accumulate), then [`ready`](Self::ready): what a backward hook calls.
@@ -50,7 +34,7 @@ impl GradientSync {
         index: usize,
         gradient: impl Into<DeviceSlice<'a, T>>,
     ) -> Result<()> {
-        self.accumulate(index, gradient)?;
+        self.take(index, gradient.into().into_dyn(), true)?;
         self.ready(index)
     }
 
@@ -145,6 +129,27 @@ impl GradientSync {
         })
     }
 
+    /// The `last` gradient of a step is prescaled in the pass that brings it into the bucket.
+    fn take(&mut self, index: usize, gradient: DynSlice<'_>, last: bool) -> Result<()> {
+        self.expect_unready(index)?;
+        self.parameters()[index].expect("gradient", gradient, &self.stream)?;
+        self.open();
+        self.irrevocably(|sync| {
+            let (place, offer) = (&sync.layout.places[index], &mut sync.offers[index]);
+            let bucket = &mut sync.buckets[place.bucket];
+            let how = transfer(offer.present, last, bucket.prescale);
+            (offer.present, offer.prescaled) = (true, last);
+            on_stream(gradient.stream(), bucket.view_mut(), |storage| {
+                let mut storage = storage.slice(place.range.clone());
+                if how.accumulate || how.scale != 1.0 {
+                    sync.kernels.cast(gradient, storage, how)
+                } else {
+                    storage.copy_from(gradient)
+                }
+            })
+        })
+    }
+
     fn take_all(&mut self, gradients: &[Option<DynSlice<'_>>], last: bool) -> Result<()> {
         (0..self.offers.len()).try_for_each(|index| self.expect_unready(index))?;
         let stream = self.expect_each("gradient", gradients.iter().copied())?;
@@ -152,16 +157,19 @@ impl GradientSync {
         self.irrevocably(|sync| {
             let layout = sync.layout.clone();
             for (bucket, plan) in layout.buckets.iter().enumerate() {
+                let prescale = sync.buckets[bucket].prescale;
                 on_stream(&stream, sync.buckets[bucket].view_mut(), |mut storage| {
                     [false, true].into_iter().try_for_each(|adds| {
                         let parts = (plan.members.iter())
                             .filter(|&&i| gradients[i].is_some() && sync.offers[i].present == adds)
                             .map(|&i| (layout.places[i].range.clone(), gradients[i]));
-                        sync.kernels.pack(storage.view_mut(), parts, transfer(adds))
+                        sync.kernels
+                            .pack(storage.view_mut(), parts, transfer(adds, last, prescale))
                     })
                 })?;
                 for &index in &plan.members {
                     sync.offers[index].present |= gradients[index].is_some();
+                    sync.offers[index].prescaled = last && gradients[index].is_some();
                     sync.offers[index].ready = last;
                 }
                 // Nothing is left to overlap the last bucket, so it stays for `finish`.
@@ -197,9 +205,9 @@ impl GradientSync {
     }
 }
 
-fn transfer(accumulate: bool) -> Transfer<'static> {
+fn transfer(accumulate: bool, last: bool, prescale: f64) -> Transfer<'static> {
     Transfer {
         accumulate,
-        ..Transfer::default()
+        ..Transfer::scaled(if last { prescale } else { 1.0 })
     }
 }

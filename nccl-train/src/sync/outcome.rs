@@ -171,12 +171,8 @@ impl GradientSync {
             )));
         }
         self.irrevocably(|sync| {
-            let scale = Transfer {
-                scale: factor,
-                ..Transfer::default()
-            };
             let shares = shares_mut(&mut sync.buckets, &sync.layout);
-            sync.kernels.scale(shares, scale)?;
+            sync.kernels.scale(shares, Transfer::scaled(factor))?;
             sync.gradients_changed()
         })
     }

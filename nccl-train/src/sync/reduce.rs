@@ -58,9 +58,9 @@ impl GradientSync {
 
     fn start_next(&mut self, active: bool, aside: bool) -> Result<()> {
         let bucket = &mut self.buckets[self.started];
+        let plan = &self.layout.buckets[self.started];
         if active {
             // Padding too: a NaN may have spread to it in the last step, and would count in the norm.
-            let plan = &self.layout.buckets[self.started];
             let blanks = self.layout.blanks(plan, |index| self.offers[index].present);
             let zeros = blanks.map(|range| (range, None));
             self.kernels
@@ -71,6 +71,15 @@ impl GradientSync {
         self.started += 1;
         if aside {
             bucket.move_to(&bucket.side.clone())?;
+        }
+        let prescale = bucket.prescale;
+        if prescale != 1.0 {
+            // These were not submitted, so there was no copy that could have scaled them.
+            let unscaled = (plan.members.iter())
+                .filter(|&&index| self.offers[index].present && !self.offers[index].prescaled)
+                .map(|&index| self.layout.places[index].range.clone());
+            self.kernels
+                .scale_parts(bucket.view_mut(), unscaled, prescale)?;
         }
         bucket.reduce(&self.comm, &self.config, &mut self.meter)
     }

@@ -28,7 +28,7 @@ impl GradientSync {
         self.irrevocably(|sync| {
             (0..sync.buckets.len()).try_for_each(|bucket| {
                 if sync.comm.rank() == root {
-                    sync.pack(bucket, weights, &stream, false)?;
+                    sync.pack(bucket, weights, &stream, false, 1.0)?;
                 }
                 let view = sync.buckets[bucket].view_mut();
                 sync.comm.broadcast_in_place(view, root).enqueue()?;
@@ -53,19 +53,24 @@ impl GradientSync {
         let narrow = (self.layout.buckets.iter()).filter(|plan| is_narrow(plan.data_type));
         let longest = narrow.map(|plan| plan.len).max().unwrap_or(0);
         let mut wide = DeviceBuffer::<f32>::zeros(&self.stream, longest)?;
+        // NCCL does not use NVLS for `Avg`, and dividing after a sum could overflow.
+        let share = 1.0 / self.comm.size() as f64;
         self.phase = Phase::Blank;
         self.irrevocably(|sync| {
             (0..sync.buckets.len()).try_for_each(|bucket| {
-                sync.pack(bucket, weights, &stream, false)?;
-                let (view, plain) = (sync.buckets[bucket].view_mut(), Transfer::default());
-                if is_narrow(view.data_type()) {
+                if is_narrow(sync.layout.buckets[bucket].data_type) {
+                    sync.pack(bucket, weights, &stream, false, 1.0)?;
+                    let view = sync.buckets[bucket].view_mut();
                     let mut wide = wide.view_mut().slice(..view.len()).into_dyn();
-                    sync.kernels.cast(view.view(), wide.view_mut(), plain)?;
-                    let op = sync.comm.all_reduce_in_place(&mut wide, ReduceOp::Avg);
+                    sync.kernels
+                        .cast(view.view(), wide.view_mut(), Transfer::scaled(share))?;
+                    let op = sync.comm.all_reduce_in_place(&mut wide, ReduceOp::Sum);
                     op.enqueue()?;
-                    sync.kernels.cast(wide.view(), view, plain)?;
+                    sync.kernels.cast(wide.view(), view, Transfer::default())?;
                 } else {
-                    let op = sync.comm.all_reduce_in_place(view, ReduceOp::Avg);
+                    sync.pack(bucket, weights, &stream, false, share)?;
+                    let view = sync.buckets[bucket].view_mut();
+                    let op = sync.comm.all_reduce_in_place(view, ReduceOp::Sum);
                     op.enqueue()?;
                 }
                 sync.unpack(bucket, weights, &stream)
@@ -106,7 +111,7 @@ impl GradientSync {
         stream: &Stream,
     ) -> Result<()> {
         for bucket in 0..self.buckets.len() {
-            self.pack(bucket, weights, stream, true)?;
+            self.pack(bucket, weights, stream, true, 1.0)?;
             let view = self.buckets[bucket].view_mut();
             let bytes = view.len() * view.data_type().size();
             self.meter.count_ring(&self.comm, bytes, 1);
@@ -150,6 +155,7 @@ impl GradientSync {
         weights: &[impl Weight],
         stream: &Stream,
         only_share: bool,
+        scale: f64,
     ) -> Result<()> {
         let parts = self.layout.buckets[bucket].members.iter().map(|&index| {
             let values = weights[index].values();
@@ -161,7 +167,7 @@ impl GradientSync {
             }
         });
         on_stream(stream, self.buckets[bucket].view_mut(), |bucket| {
-            self.kernels.pack(bucket, parts, Transfer::default())
+            self.kernels.pack(bucket, parts, Transfer::scaled(scale))
         })
     }
 

@@ -1,6 +1,7 @@
 //! Gradient synchronisation, AdamW, saved state and the tuner, through the public API.
 
 mod any_runtime;
+mod average;
 mod cost;
 mod failures;
 mod files;

@@ -13,11 +13,11 @@ on_every_form!(
     factors_are_read_on_the_device,
 );
 
-/// `old + value * scale`, in the precision that the types call for.
+/// `(old + value) * scale`, in the precision that the types call for.
 fn expected(from: DataType, to: DataType, value: f64, scale: f64, old: Option<f64>) -> f64 {
     let working = if from == F64 || to == F64 { F64 } else { F32 };
-    let product = round(working, value * round(working, scale));
-    round(to, old.map_or(product, |old| round(working, product + old)))
+    let sum = old.map_or(value, |old| round(working, value + old));
+    round(to, round(working, sum * round(working, scale)))
 }
 
 fn all_values(data_type: DataType) -> impl Iterator<Item = f64> {
