@@ -23,7 +23,9 @@
 //! Inside a [`scope`], cudarc's memory is a [`nccl::DeviceSlice`] like any other. When the scope
 //! ends, cudarc learns of the work that was enqueued, and orders its own after it.
 //!
-//! Memory stays borrowed until then:
+//! [`CudarcStream::lend`] goes the other way, and lets cudarc work on memory that a graph holds.
+//!
+//! A scope's memory stays borrowed until it ends:
 //!
 //! ```compile_fail,E0505
 //! # use nccl_cudarc::{CudarcStream, cudarc::driver::CudaSlice};
@@ -44,6 +46,7 @@
 //! }
 //! ```
 
+mod lend;
 mod loan;
 mod memory;
 mod scope;

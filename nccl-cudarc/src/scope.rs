@@ -2,8 +2,8 @@ use std::cell::RefCell;
 use std::fmt;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaStream, DeviceSlice as _, DriverError, SyncOnDrop};
-use nccl::{DeviceSlice, DeviceSliceMut, Element, Error, ErrorKind, Result};
+use cudarc::driver::{CudaStream, DeviceSlice as _, SyncOnDrop};
+use nccl::{DeviceSlice, DeviceSliceMut, Element, Result};
 
 use crate::loan::{Loan, quietly};
 use crate::{CudarcStream, Readable, Writable};
@@ -37,8 +37,10 @@ impl<'env> Scope<'env> {
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](ErrorKind::InvalidArgument) if the memory is of another device or
-    /// context; [`Cuda`](ErrorKind::Cuda) if cudarc has an error to report.
+    /// [`InvalidArgument`](nccl::ErrorKind::InvalidArgument) if the memory is of another device or
+    /// context, or if cudarc is capturing `stream` without
+    /// [`allow_capture`](CudarcStream::allow_capture). [`Cuda`](nccl::ErrorKind::Cuda) if cudarc has
+    /// an error to report.
     pub fn view<T: Element>(
         &self,
         stream: &'env CudarcStream,
@@ -88,8 +90,8 @@ impl<'env> Scope<'env> {
         stream: &CudarcStream,
     ) -> Result<*mut T> {
         self.guards.borrow_mut().push(guard);
-        // This is where cudarc puts the error of a wait that it could not enqueue.
-        stream.cudarc.context().check_err().map_err(from_cudarc)?;
+        // This comes after the waits, which may have failed or drawn the stream into a capture.
+        stream.check()?;
         Ok(address as *mut T)
     }
 }
@@ -106,10 +108,6 @@ impl Drop for Scope<'_> {
             }
         }
     }
-}
-
-fn from_cudarc(error: DriverError) -> Error {
-    Error::new(ErrorKind::Cuda, format!("cudarc reports {error}"))
 }
 
 impl fmt::Debug for Scope<'_> {

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
+use cudarc::driver::sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
 use nccl::{Device, Error, ErrorKind, Result, Runtime, Stream};
 
 /// One of cudarc's streams, as a stream that collectives run on. Make it once and keep it.
@@ -11,6 +12,7 @@ use nccl::{Device, Error, ErrorKind, Result, Runtime, Stream};
 pub struct CudarcStream {
     pub(crate) cudarc: Arc<CudaStream>,
     stream: Stream,
+    capture_allowed: bool,
 }
 
 impl CudarcStream {
@@ -19,7 +21,7 @@ impl CudarcStream {
     ///
     /// Two gaps in cudarc's own safety remain. It orders nothing between the per-thread streams of
     /// two threads, so synchronise before such memory changes thread. And its graphs keep nothing
-    /// alive, so the memory that you capture in one must outlive it.
+    /// alive, so capture with [`nccl::Capture`] instead, as [`lend`](Self::lend) shows.
     ///
     /// # Errors
     ///
@@ -56,13 +58,45 @@ impl CudarcStream {
     /// `stream` must be of the primary context of `device`.
     pub(crate) unsafe fn on(device: &Device, stream: &Arc<CudaStream>) -> Result<Self> {
         // SAFETY: the caller vouches for the context, and the clone keeps the stream alive.
-        // Captures are cudarc's own affair, as `new` says.
+        // This crate's views are refused during a capture, unless the user has vouched for it.
+        // cudarc's safe `begin_capture` can still capture other work, and nothing can prevent that.
         let wrapped =
             unsafe { Stream::from_raw(device, stream.cu_stream().cast(), stream.clone()) }?;
         Ok(Self {
             cudarc: stream.clone(),
             stream: wrapped,
+            capture_allowed: false,
         })
+    }
+
+    /// Lets [`scope`](crate::scope) and [`lend`](Self::lend) work while cudarc captures this stream,
+    /// so that one of cudarc's graphs can hold both kernels and collectives.
+    ///
+    /// # Safety
+    ///
+    /// cudarc's graph keeps nothing alive, so the rules of [`Stream::from_raw`] for captures are
+    /// yours to keep. Above all, the memory and the communicators that are used during a capture
+    /// must outlive its graph.
+    #[must_use]
+    pub unsafe fn allow_capture(mut self) -> Self {
+        self.capture_allowed = true;
+        self
+    }
+
+    /// Reports an error that cudarc has put aside, and refuses a capture that nobody vouched for.
+    pub(crate) fn check(&self) -> Result<()> {
+        let from_cudarc = |error| Error::new(ErrorKind::Cuda, format!("cudarc reports {error}"));
+        // A capture can be the cause of that error, so it is named first.
+        let earlier = self.cudarc.context().check_err();
+        if !self.capture_allowed
+            && self.cudarc.capture_status().map_err(from_cudarc)? != CU_STREAM_CAPTURE_STATUS_NONE
+        {
+            return Err(Error::new(
+                ErrorKind::InvalidArgument,
+                "cudarc is capturing this stream, and its graph would not keep the memory alive; use nccl::Capture, or the unsafe CudarcStream::allow_capture",
+            ));
+        }
+        earlier.map_err(from_cudarc)
     }
 
     /// The stream as `nccl` knows it: for waits with a deadline, `overlap` and buffers of its own.

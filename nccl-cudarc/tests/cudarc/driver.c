@@ -37,6 +37,17 @@ int cuStreamDestroy_v2(P s) { return RUNTIME(cudaStreamDestroy, P)(s); }
 int cuStreamSynchronize(P s) { return RUNTIME(cudaStreamSynchronize, P)(s); }
 int cuStreamWaitEvent(P s, P e, unsigned flags) { return RUNTIME(cudaStreamWaitEvent, P, P, unsigned)(s, e, flags); }
 int cuLaunchHostFunc(P s, P run, P data) { return RUNTIME(cudaLaunchHostFunc, P, P, P)(s, run, data); }
+int cuStreamBeginCapture_v2(P s, int mode) { return RUNTIME(cudaStreamBeginCapture, P, int)(s, mode); }
+int cuStreamEndCapture(P s, P *graph) { return RUNTIME(cudaStreamEndCapture, P, P *)(s, graph); }
+int cuStreamIsCapturing(P s, int *status) { return RUNTIME(cudaStreamIsCapturing, P, int *)(s, status); }
+int cuGraphLaunch(P exec, P s) { return RUNTIME(cudaGraphLaunch, P, P)(exec, s); }
+int cuGraphExecDestroy(P exec) { return RUNTIME(cudaGraphExecDestroy, P)(exec); }
+int cuGraphDestroy(P graph) { return RUNTIME(cudaGraphDestroy, P)(graph); }
+
+int cuGraphInstantiateWithFlags(P *exec, P graph, unsigned long long flags) {
+    return RUNTIME(cudaGraphInstantiateWithFlags, P *, P, unsigned long long)(exec, graph, flags);
+}
+
 int cuEventCreate(P *e, unsigned flags) { return RUNTIME(cudaEventCreateWithFlags, P *, unsigned)(e, flags); }
 int cuEventDestroy_v2(P e) { return RUNTIME(cudaEventDestroy, P)(e); }
 int cuEventRecord(P e, P s) { return RUNTIME(cudaEventRecord, P, P)(e, s); }

@@ -2,6 +2,7 @@
 #![cfg(target_os = "linux")]
 
 mod bench;
+mod graphs;
 #[path = "../../../tests/mock/mod.rs"]
 mod mock;
 
