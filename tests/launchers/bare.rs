@@ -79,6 +79,45 @@ fn a_hosts_own_name_means_its_network_address_not_debians_loopback() {
     run(script).assert_jobs(&[3]);
 }
 
+/// A Debian host with InfiniBand, whose default route is over Ethernet, and a third network.
+const WITH_INFINIBAND: &str = "
+    for pair in ib0=198.51.100.7 eth0=192.0.2.7 eth1=203.0.113.7; do
+        name=${pair%=*}
+        ip link add $name type veth peer name far-$name
+        ip address add ${pair#*=}/24 dev $name
+        ip link set far-$name up
+        ip link set $name up
+        until ip link show $name | grep -q 'state UP'; do sleep 0.05; done
+    done
+    ip route add default dev eth0
+    echo 127.0.1.1 debian >>hosts
+    hostname debian
+    export NCCL_RS_JOB_TIMEOUT=30
+";
+
+/// Rank 1 is on that host too. Ranks 2 and 3 stand for nodes that resolve its name to each network.
+#[test]
+#[ignore = "needs root, for a network namespace"]
+fn rank_0_is_reached_over_ethernet_although_nccl_prefers_infiniband() {
+    let script = r#"export WORLD_SIZE=4
+        echo 192.0.2.99 service >>hosts
+        for name in debian service; do
+            RANK=0 MASTER_ADDR=$name job_allreduce &
+            RANK=1 MASTER_ADDR=debian job_allreduce &
+            RANK=2 MASTER_ADDR=192.0.2.7 job_allreduce &
+            # Once anyone has connected, rank 0 has opened all its listeners.
+            until ss -Htn state established 'sport = 29500' | grep -q .; do sleep 0.05; done
+            listener 29500
+            RANK=3 MASTER_ADDR=198.51.100.7 job_allreduce
+            wait
+        done"#;
+    let printed = run(&[WITH_INFINIBAND, script].concat());
+    printed.assert_jobs(&[4, 4]);
+    assert_eq!(printed.count("listening on 192.0.2.7:29500"), 2);
+    assert_eq!(printed.count("listening on 198.51.100.7:29500"), 2);
+    assert_eq!(printed.count("listening on"), 4);
+}
+
 #[test]
 #[ignore = "needs root, for a network namespace"]
 fn of_two_jobs_on_one_port_the_second_fails_and_the_first_is_unharmed() {

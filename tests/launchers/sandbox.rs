@@ -1,6 +1,6 @@
 //! Runs a scenario, which is a shell script, in namespaces of its own.
 //!
-//! The launchers listen on every interface, so the network has loopback only. When the script
+//! The launchers listen on every interface, so the network leads nowhere else. When the script
 //! ends, the kernel kills whatever it started.
 
 use std::env;

@@ -1,4 +1,4 @@
-//! From the name that all ranks are given to the one address that the store listens on.
+//! From the name that all ranks are given to the addresses that the store listens on.
 
 use std::fmt::{self, Display};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use nccl::{Error, ErrorKind, Result};
 
 use super::interface::Preference;
+use super::routes::default_route_address;
 use super::{Env, invalid};
 use crate::store::{Store, StoreConfig, StoreServer};
 
@@ -61,34 +62,50 @@ impl Endpoint {
         self.port
     }
 
-    /// Hosts the store on one address, and connects to it. Port 0 picks a free port.
+    /// Hosts the store, and connects to it. Port 0 picks a free port.
     ///
     /// The address is the first of the host's that belongs to this machine. If none does, as with
     /// a Kubernetes service, it is this machine's own address on the network; never all of them,
-    /// unless the host is `0.0.0.0` or `::`.
+    /// unless the host is `0.0.0.0` or `::`. Where that has to be guessed from the interface that NCCL
+    /// picks, the store also listens on the address of the default route.
     ///
     /// # Errors
     ///
     /// `Unavailable` if the port is in use, and `Timeout` if the name does not resolve in time.
     pub fn serve(&self, config: &StoreConfig) -> Result<(StoreServer, Store)> {
         let named = self.resolve(config.timeout)?;
-        let ip = match self
-            .instead_of_loopback()
-            .or_else(|| named.into_iter().find(is_local))
-        {
-            Some(ip) => ip,
-            None => {
-                let own = self
-                    .own_name
-                    .iter()
-                    .flat_map(|name| lookup(name).unwrap_or_default());
-                let own = own.into_iter().find(|ip| !ip.is_loopback() && is_local(ip));
-                let ip = own.map_or_else(|| self.interface.address(), Ok)?;
-                tracing::warn!("{self} is not on this host, so the store listens on {ip}");
-                ip
-            }
+        let (ip, second) = self.addresses(named)?;
+        let served = serve_at(SocketAddr::new(ip, self.port), second, config);
+        let (server, store) = served.map_err(|error| self.explain(error))?;
+        let also = second.map_or(String::new(), |ip| format!(" and on the same port of {ip}"));
+        tracing::info!(
+            "the store for {self} listens on {}{also}",
+            server.local_addr()
+        );
+        Ok((server, store))
+    }
+
+    /// Where to listen, given what the host's name resolves to here.
+    fn addresses(&self, named: Vec<IpAddr>) -> Result<(IpAddr, Option<IpAddr>)> {
+        // NCCL prefers InfiniBand, but other nodes usually reach a name over Ethernet.
+        let with_default_route = |ip| (ip, default_route_address().filter(|other| *other != ip));
+        if let Some(ip) = self.instead_of_loopback() {
+            return Ok(with_default_route(ip));
+        }
+        if let Some(ip) = named.into_iter().find(is_local) {
+            return Ok((ip, None));
+        }
+        let mut own = (self.own_name.iter()).flat_map(|name| lookup(name).unwrap_or_default());
+        let (ip, second) = match own.find(|ip| !ip.is_loopback() && is_local(ip)) {
+            Some(ip) => (ip, None),
+            None => match self.interface.address()? {
+                // Whoever names the loopback interface wants no other host to connect.
+                ip if ip.is_loopback() => (ip, None),
+                ip => with_default_route(ip),
+            },
         };
-        serve_at(SocketAddr::new(ip, self.port), config).map_err(|error| self.explain(error))
+        tracing::warn!("{self} is not on this host, so the store listens on {ip}");
+        Ok((ip, second))
     }
 
     /// Connects to the store, waiting for it to appear, and counts this process as a worker.
@@ -151,8 +168,12 @@ impl Display for Endpoint {
     }
 }
 
-pub(super) fn serve_at(address: SocketAddr, config: &StoreConfig) -> Result<(StoreServer, Store)> {
-    let server = StoreServer::bind(address, config)?;
+pub(super) fn serve_at(
+    address: SocketAddr,
+    second: Option<IpAddr>,
+    config: &StoreConfig,
+) -> Result<(StoreServer, Store)> {
+    let server = StoreServer::bind_also(address, second, config)?;
     let host = reachable(address.ip()).to_string();
     let store = Store::connect(&host, server.local_addr().port(), config)?;
     Ok((server, store))

@@ -77,7 +77,7 @@ fn host(scope: &Scope, config: &StoreConfig) -> Result<(Meeting, String)> {
         crate::random::fresh_secret()?
     };
     let config = with_secret(config, &secret);
-    let (server, store) = serve_at(SocketAddr::new(ip, 0), &config)?;
+    let (server, store) = serve_at(SocketAddr::new(ip, 0), None, &config)?;
     let text = format!("{VERSION},{},{secret}", server.local_addr());
     Ok((Meeting::at_rank_0(store, Some(server)), text))
 }

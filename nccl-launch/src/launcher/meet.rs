@@ -64,7 +64,7 @@ fn follow_route(placement: &Placement, config: &StoreConfig) -> Result<Meeting> 
                 true => config.clone(),
                 false => config.clone().secret(Some(&fresh_secret()?)),
             };
-            let (server, store) = serve_at((Ipv4Addr::LOCALHOST, 0).into(), &config)?;
+            let (server, store) = serve_at((Ipv4Addr::LOCALHOST, 0).into(), None, &config)?;
             Ok(Meeting::at_rank_0(store, Some(server)))
         }
         Route::Known(endpoint) if placement.rank == 0 => {

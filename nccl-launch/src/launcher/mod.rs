@@ -18,6 +18,7 @@ mod pmi;
 mod pmix;
 #[cfg(unix)]
 mod roll_call;
+mod routes;
 mod slurm;
 #[cfg(test)]
 mod tests;

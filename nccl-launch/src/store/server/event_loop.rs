@@ -30,8 +30,8 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct EventLoop {
     poll: Poll,
-    listener: TcpListener,
-    /// When to accept next; `None` while nobody is in the listener's queue.
+    listeners: Vec<TcpListener>,
+    /// When to accept next; `None` while nobody is in a listener's queue.
     accept_at: Option<Instant>,
     connections: Connections,
     /// The connections that are not admitted, by their deadline.
@@ -47,16 +47,18 @@ pub struct EventLoop {
 impl EventLoop {
     pub fn new(
         poll: Poll,
-        mut listener: TcpListener,
+        mut listeners: Vec<TcpListener>,
         door: Door,
         limits: Limits,
         clients: Arc<AtomicUsize>,
     ) -> io::Result<Self> {
-        poll.registry()
-            .register(&mut listener, LISTENER, Interest::READABLE)?;
+        for listener in &mut listeners {
+            poll.registry()
+                .register(listener, LISTENER, Interest::READABLE)?;
+        }
         Ok(Self {
             poll,
-            listener,
+            listeners,
             accept_at: None,
             connections: Connections::default(),
             strangers: BTreeSet::new(),
@@ -146,24 +148,25 @@ impl EventLoop {
             self.close(id);
         }
         if self.accept_at.is_some_and(|time| time <= now) {
-            self.accept();
+            let listeners = 0..self.listeners.len();
+            self.accept_at = listeners.filter_map(|index| self.accept(index)).min();
         }
         Ok(stop)
     }
 
-    /// Accepts so few at a time that each has a turn before newer ones can displace it.
-    fn accept(&mut self) {
-        for _ in 0..SPARE_CONNECTIONS / 2 {
-            match self.listener.accept() {
+    /// Accepts so few at a time that each has a turn before newer ones can displace it. Returns
+    /// when to go on, or `None` if the listener's queue is empty.
+    fn accept(&mut self, index: usize) -> Option<Instant> {
+        for _ in 0..SPARE_CONNECTIONS / 2 / self.listeners.len() {
+            match self.listeners[index].accept() {
                 // A socket that cannot be set up is closed, and its client tries again.
                 Ok((socket, _)) => drop(self.open(socket)),
-                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
-                    return self.accept_at = None;
-                }
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return None,
                 Err(cause) if cause.kind() == io::ErrorKind::ConnectionAborted => {}
-                Err(_) => return self.accept_at = Some(Instant::now() + ACCEPT_PAUSE),
+                Err(_) => return Some(Instant::now() + ACCEPT_PAUSE),
             }
         }
+        Some(Instant::now())
     }
 
     fn open(&mut self, mut socket: TcpStream) -> io::Result<()> {

@@ -10,7 +10,7 @@ mod table;
 mod tests;
 mod waits;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::{self, JoinHandle};
@@ -80,7 +80,16 @@ impl StoreServer {
     ///
     /// `Unavailable`, naming the port, if that is in use or the address is not this host's.
     pub fn bind(address: SocketAddr, config: &StoreConfig) -> Result<Self> {
-        Self::bind_with(address, config, LIMITS)
+        Self::bind_also(address, None, config)
+    }
+
+    /// Like [`bind`](Self::bind), and listens on the same port of `second` too.
+    pub(crate) fn bind_also(
+        address: SocketAddr,
+        second: Option<IpAddr>,
+        config: &StoreConfig,
+    ) -> Result<Self> {
+        Self::bind_with(address, second, config, LIMITS)
     }
 
     /// The address that it listens on, with the port that was picked.
@@ -94,9 +103,14 @@ impl StoreServer {
         self.clients.load(Ordering::Relaxed)
     }
 
-    fn bind_with(address: SocketAddr, config: &StoreConfig, limits: Limits) -> Result<Self> {
+    fn bind_with(
+        address: SocketAddr,
+        second: Option<IpAddr>,
+        config: &StoreConfig,
+        limits: Limits,
+    ) -> Result<Self> {
         let door = Door::new(config.secret.clone())?;
-        Self::start(address, door, limits).map_err(|cause| {
+        let failed = |address: SocketAddr, cause: io::Error| {
             let (ip, port) = (address.ip(), address.port());
             let cause = match cause.kind() {
                 io::ErrorKind::AddrInUse => {
@@ -109,10 +123,23 @@ impl StoreServer {
                 ErrorKind::Unavailable,
                 format!("cannot serve a store at {address}: {cause}"),
             )
-        })
+        };
+        let listen_at = |address| listen(address).map_err(|cause| failed(address, cause));
+        let first = listen_at(address)?;
+        let address = first.local_addr().map_err(|cause| failed(address, cause))?;
+        let mut listeners = vec![first];
+        if let Some(ip) = second {
+            listeners.push(listen_at(SocketAddr::new(ip, address.port()))?);
+        }
+        Self::start(address, listeners, door, limits).map_err(|cause| failed(address, cause))
     }
 
-    fn start(address: SocketAddr, door: Door, mut limits: Limits) -> io::Result<Self> {
+    fn start(
+        address: SocketAddr,
+        listeners: Vec<TcpListener>,
+        door: Door,
+        mut limits: Limits,
+    ) -> io::Result<Self> {
         let spare = SPARE_CONNECTIONS + SPARE_DESCRIPTORS;
         let descriptors =
             rlimit::increase_nofile_limit((2 * limits.clients + spare) as u64)? as usize;
@@ -120,12 +147,10 @@ impl StoreServer {
             .clients
             .min(descriptors.saturating_sub(spare).max(descriptors / 4));
 
-        let listener = listen(address)?;
-        let address = listener.local_addr()?;
         let poll = Poll::new()?;
         let stop = Waker::new(poll.registry(), event_loop::STOP)?;
         let clients = Arc::new(AtomicUsize::new(0));
-        let event_loop = EventLoop::new(poll, listener, door, limits, clients.clone())?;
+        let event_loop = EventLoop::new(poll, listeners, door, limits, clients.clone())?;
         let thread = thread::Builder::new()
             .name("nccl-store".into())
             .spawn(|| event_loop.run())?;

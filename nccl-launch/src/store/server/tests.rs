@@ -17,7 +17,7 @@ fn config() -> StoreConfig {
 }
 
 fn serve(limits: Limits) -> StoreServer {
-    StoreServer::bind_with((Ipv4Addr::LOCALHOST, 0).into(), &config(), limits).unwrap()
+    StoreServer::bind_with((Ipv4Addr::LOCALHOST, 0).into(), None, &config(), limits).unwrap()
 }
 
 fn connect(server: &StoreServer) -> Result<Store> {
