@@ -202,14 +202,23 @@ fn side_by_side<T: Send>(members: impl IntoIterator<Item = T>, work: impl Fn(T) 
     });
 }
 
-/// The threads and descriptors of this process, once none of the threads is one of the crate's.
-fn usage() -> Option<[usize; 2]> {
-    let entries = |folder| fs::read_dir(folder).unwrap().flatten();
-    let names: Vec<_> = entries("/proc/self/task")
-        .filter_map(|task| fs::read_to_string(task.path().join("comm")).ok())
-        .collect();
-    let ours = |name: &String| name.starts_with("nccl-") && !name.starts_with("nccl-emu");
-    (!names.iter().any(ours)).then(|| [names.len(), entries("/proc/self/fd").count()])
+/// The threads and the descriptors of this process.
+fn usage() -> [usize; 2] {
+    ["/proc/self/task", "/proc/self/fd"].map(|folder| fs::read_dir(folder).unwrap().count())
+}
+
+/// [`usage`] once the background threads have ended. Those that last may have the same names, so it
+/// waits until nothing changes. Returning early could only hide a leak, and never fail the test.
+fn usage_at_rest() -> [usize; 2] {
+    let (mut last, mut since) = (usage(), Instant::now());
+    eventually("the process is at rest", || {
+        let now = usage();
+        if now != last {
+            (last, since) = (now, Instant::now());
+        }
+        since.elapsed() > Duration::from_millis(600)
+    });
+    last
 }
 
 fn run(rank: &Rank, peer: Peer, stuck: Stuck, ending: Ending) -> Outcome {
@@ -218,11 +227,8 @@ fn run(rank: &Rank, peer: Peer, stuck: Stuck, ending: Ending) -> Outcome {
         connect_each(rank, &Config::default(), &[true])?,
         Member::finish,
     );
-    let mut before = None;
-    eventually("the healthy life has ended", || {
-        before = usage();
-        before.is_some()
-    });
+    rank.barrier();
+    let before = usage_at_rest();
     rank.barrier();
 
     // A healthy close waits for the other rank, until the timeout.
@@ -262,8 +268,10 @@ fn run(rank: &Rank, peer: Peer, stuck: Stuck, ending: Ending) -> Outcome {
     }
     rank.barrier();
     eventually("no thread or descriptor is left", || {
-        (usage().zip(before))
-            .is_some_and(|(now, before)| now[0] <= before[0] && now[1] <= before[1])
+        usage()
+            .iter()
+            .zip(before)
+            .all(|(&now, before)| now <= before)
     });
     rank.barrier();
     Ok(())

@@ -1,4 +1,4 @@
-//! The search for a shared library. It is public for `nccl-sys` and `nccl-cli` alone, and may
+//! The search for a shared library. It is public for `nccl-sys`, `nccl-rs` and `nccl-cli` alone, and may
 //! change in any release.
 
 mod module;
