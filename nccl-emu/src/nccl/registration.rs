@@ -13,7 +13,7 @@ use nccl_sys::ncclComm_t;
 use super::comm::Comm;
 use super::memory::GRANULE;
 use super::{Failure, Result, not_null, proxy, put};
-use crate::cuda::Allocation;
+use crate::cuda::{Allocation, Origin};
 use crate::sync::lock;
 
 /// NCCL registers whole pages.
@@ -112,12 +112,15 @@ pub(super) fn add(
     static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
     comm.registrations.used.store(true, SeqCst);
     let mut list = lock(&comm.registrations.list);
+    let start = allocation.start().addr();
+    let mapped = allocation.room_from(start);
+    let covers_mapping = holder == Holder::Graph
+        || range.len().next_multiple_of(PAGE) == mapped.next_multiple_of(GRANULE);
+    // What NCCL's allocator adds by rounding up has no addresses here.
+    let range = range.start..range.end.min(start + mapped);
     let overlaps = |r: &&Arc<Registration>| r.range.start < range.end && range.start < r.range.end;
     (list.iter().filter(overlaps)).for_each(|r| r.check_not_stale(comm));
 
-    let mapped = allocation.room_from(allocation.start().addr());
-    let covers_mapping = holder == Holder::Graph
-        || range.len().next_multiple_of(PAGE) == mapped.next_multiple_of(GRANULE);
     let fits = |r: &&Arc<Registration>| r.holds(&range) && (r.covers_mapping || !covers_mapping);
     let registration = list.iter().find(fits).cloned().unwrap_or_else(|| {
         let place = list.partition_point(|r| r.range.start <= range.start);
@@ -219,7 +222,16 @@ pub(crate) unsafe fn register(
 ) -> Result {
     Comm::with(comm, |comm| {
         not_null(out, "handle")?;
-        let allocation = owner(comm, ptr, len)?;
+        let mut allocation = owner(comm, ptr, len.min(1))?;
+        let rounded = allocation
+            .room_from(allocation.start().addr())
+            .next_multiple_of(GRANULE);
+        let is_whole_mapping = matches!(allocation.origin, Origin::Mapped)
+            && ptr == allocation.start()
+            && len == rounded;
+        if !is_whole_mapping {
+            allocation = owner(comm, ptr, len)?;
+        }
         // NCCL skips host memory, and doesn't even write the handle.
         if allocation.is_pinned() {
             return Ok(());
