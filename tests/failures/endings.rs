@@ -1,6 +1,7 @@
 //! Every way for a communicator to end, with every kind of memory and of absent peer. Nothing may
 //! hang, touch freed memory or be left over. It runs on the emulator or on GPUs.
 
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -204,6 +205,9 @@ fn side_by_side<T: Send>(members: impl IntoIterator<Item = T>, work: impl Fn(T) 
 
 /// The threads and the descriptors of this process.
 fn usage() -> [usize; 2] {
+    // Reading a folder takes a descriptor, which another rank must not count.
+    static READING: Mutex<()> = Mutex::new(());
+    let _reading = READING.lock().unwrap();
     ["/proc/self/task", "/proc/self/fd"].map(|folder| fs::read_dir(folder).unwrap().count())
 }
 
