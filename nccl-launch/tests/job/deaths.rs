@@ -171,7 +171,7 @@ fn a_job_that_is_suspended_as_a_whole_and_then_idle_blames_nobody() {
 }
 
 #[test]
-fn a_caller_without_the_token_is_hung_up_on_and_harms_nothing() {
+fn a_caller_without_the_token_is_hung_up_on_and_harms_nothing_on_the_emulator() {
     as_rank(pause_then_sum);
     let mut launch = running(Launch::new(2, Venue::Agent), 2);
     let address = listener_of(launch.rank(1).pid()).unwrap();

@@ -1,9 +1,11 @@
 //! Timeouts in the emulator's silent mode say who is behind or differs, and the comparison of ops
-//! refuses what would hang.
+//! refuses what would hang. Ops that differ between ranks are undefined on GPUs, so the tests that
+//! launch them stay on the emulator.
 
 use nccl::emu::{Fault, InitFailure, Machine};
 use nccl::{ReduceOp::Max, Runtime, group};
 
+use super::launch::on_gpus;
 use super::*;
 
 /// Only rank 0 times out, so the others answer from the middle of their own wait. Making a
@@ -11,7 +13,7 @@ use super::*;
 fn impatient_rank_0() -> Config {
     let config = Config::default();
     if launched_rank() == 0 {
-        config.timeout(Duration::from_secs(5))
+        config.timeout(Duration::from_secs(if on_gpus() { 15 } else { 5 }))
     } else {
         config
     }
@@ -44,12 +46,12 @@ pub fn different_kinds(venue: Venue) {
 }
 
 #[test]
-fn ranks_at_different_kinds_of_op_are_named_with_their_call_sites() {
+fn ranks_at_different_kinds_of_op_are_named_with_their_call_sites_on_the_emulator() {
     different_kinds(Venue::Rank0);
 }
 
 #[test]
-fn a_different_count_type_and_operator_are_named() {
+fn a_different_count_type_and_operator_are_named_on_the_emulator() {
     let mut launch = hang(Venue::Rank0, |comm, buffer| match comm.rank() {
         1 => comm
             .all_reduce_in_place(buffer.view_mut().cast::<u8>()?, Max)
@@ -68,7 +70,7 @@ fn a_different_count_type_and_operator_are_named() {
 }
 
 #[test]
-fn a_different_root_is_named() {
+fn a_different_root_is_named_on_the_emulator() {
     let mut launch = hang(Venue::Agent, |comm, buffer| {
         comm.broadcast_in_place(buffer, comm.rank() / 3 + 1).wait()
     });
@@ -125,7 +127,7 @@ fn a_frozen_rank_is_named_by_a_timeout_that_comes_before_the_heartbeats() {
 }
 
 #[test]
-fn sends_and_receives_that_do_not_match_are_named() {
+fn sends_and_receives_that_do_not_match_are_named_on_the_emulator() {
     let mut launch = hang(Venue::Rank0, |comm, buffer| match comm.rank() {
         0 => comm.send(&*buffer, 1).wait(),
         1 => Ok(()),

@@ -22,7 +22,7 @@ const MARK: &str = "@@ ";
 const DEADLINE: Duration = Duration::from_secs(100);
 
 /// Whether the current test's ranks use GPUs, by the rule that the suites of the root package follow.
-fn on_gpus() -> bool {
+pub fn on_gpus() -> bool {
     let asked = env::var("NCCL_RS_RUNTIME").unwrap_or_default();
     asked.trim().eq_ignore_ascii_case("cuda")
         && !thread::current().name().unwrap().contains("emulator")

@@ -38,7 +38,7 @@ fn survivors_recover_on_pytorchs_older_store() {
 
 #[test]
 #[ignore = "needs PyTorch and a network namespace"]
-fn a_hang_is_explained_through_pytorchs_store() {
+fn a_hang_is_explained_through_pytorchs_store_on_the_emulator() {
     on("libuv", hangs::different_kinds);
 }
 
