@@ -11,8 +11,8 @@ use crate::sync::{Bell, lock};
 ///
 /// `nth` counts from 0, from the injection on, on that device. An op is one collective, send,
 /// receive or one-sided call, as in [`Stats::nccl_ops`](crate::Stats::nccl_ops). A captured op
-/// counts at each launch of its graph instead. Every fault but `SlowLink` and `HangTeardown`
-/// strikes once.
+/// counts at each launch of its graph instead. Every fault but `SlowLink`, `HangTeardown`,
+/// `BlockCudaCalls` and `FreesBlockLaunches` strikes once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fault {
@@ -57,6 +57,17 @@ pub enum Fault {
     FailInit(InitFailure),
     /// `ncclCommDestroy` and `ncclCommAbort` don't return until the faults are cleared.
     HangTeardown,
+    /// Every call of the CUDA runtime on the device blocks, as CUDA may behind a stuck kernel. This
+    /// lasts until a communicator of the machine raises its abort flag (in an abort, a revoke or a
+    /// shrink that aborts), or the faults are cleared.
+    ///
+    /// A call is on the device of its stream, event, pool, freed pointer or `device` argument. Any
+    /// other call is on the thread's current device. The functions that only read errors never block.
+    BlockCudaCalls,
+    /// While a `cudaFree`, `cudaFreeHost` or `ncclMemFree` waits for the device, no NCCL op is
+    /// launched on any stream that was created on the machine. If the device runs a collective that
+    /// needs such a launch, they wait for each other until an abort, or until the faults are cleared.
+    FreesBlockLaunches,
 }
 
 /// A common reason for NCCL's init to fail.
@@ -83,6 +94,14 @@ pub(crate) enum OpFault {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Generation(u64);
 
+/// How many reasons there are in the process to block a call. With none, a call looks no further.
+static BLOCKS: AtomicU64 = AtomicU64::new(0);
+
+#[inline]
+pub(crate) fn any_device_blocks() -> bool {
+    BLOCKS.load(SeqCst) != 0
+}
+
 #[derive(Default)]
 pub(crate) struct Faults {
     /// Keeps the lock off the path of a device that never had a fault.
@@ -91,16 +110,60 @@ pub(crate) struct Faults {
     /// Ids whose other ranks wait for a rank that a fault kept away.
     stranded: Mutex<Vec<Id>>,
     generation: AtomicU64,
+    calls_block: AtomicBool,
+    /// The frees that hold up launches on this device.
+    waiting_frees: AtomicU64,
     pub bell: Bell,
 }
 
 impl Faults {
     pub fn inject(&self, fault: Fault) {
-        lock(&self.pending).push(fault);
-        self.armed.store(true, SeqCst);
+        if fault != Fault::BlockCudaCalls {
+            lock(&self.pending).push(fault);
+            self.armed.store(true, SeqCst);
+        } else if !self.calls_block.swap(true, SeqCst) {
+            BLOCKS.fetch_add(1, SeqCst);
+        }
+    }
+
+    pub fn wait_while_calls_block(&self) {
+        self.bell.wait(|| !self.calls_block.load(SeqCst));
+    }
+
+    pub fn unblock_calls(&self) {
+        if self.calls_block.swap(false, SeqCst) {
+            BLOCKS.fetch_sub(1, SeqCst);
+            self.bell.ring();
+        }
+    }
+
+    pub fn frees_block_launches(&self) -> bool {
+        self.armed.load(SeqCst) && lock(&self.pending).contains(&Fault::FreesBlockLaunches)
+    }
+
+    /// Holds up launches until the result is dropped.
+    pub fn block_launches(&self) -> impl Sized {
+        struct Hold<'a>(&'a Faults);
+        impl Drop for Hold<'_> {
+            fn drop(&mut self) {
+                self.0.waiting_frees.fetch_sub(1, SeqCst);
+                BLOCKS.fetch_sub(1, SeqCst);
+                self.0.bell.ring();
+            }
+        }
+        self.waiting_frees.fetch_add(1, SeqCst);
+        BLOCKS.fetch_add(1, SeqCst);
+        Hold(self)
+    }
+
+    pub fn wait_while_launches_block(&self) {
+        let generation = Generation(self.generation.load(SeqCst));
+        let may_go = || self.waiting_frees.load(SeqCst) == 0 || self.cleared_since(generation);
+        self.bell.wait(may_go);
     }
 
     pub fn clear(&self) {
+        self.unblock_calls();
         let mut pending = lock(&self.pending);
         pending.clear();
         self.generation.fetch_add(1, SeqCst);

@@ -80,7 +80,8 @@ impl Machine {
     }
 
     /// The address of the `nccl*` or `cuda*` function of this name, valid for the life of the
-    /// process. Null if the emulator lacks it, or the version that this machine poses as does.
+    /// process. Null if the emulator lacks it, or the version that this machine poses as does. Of
+    /// the driver's functions it has only `cuCtxGetCurrent`.
     ///
     /// To call it, cast it to the signature that the C header gives.
     pub fn symbol(&self, name: &CStr) -> *const c_void {
@@ -108,6 +109,16 @@ impl Machine {
     /// Disarms every fault, and releases whatever a fault delays, stalls or hangs.
     pub fn clear_faults(&self) {
         self.0.clear_faults();
+    }
+
+    /// Takes the messages of the memory errors that the checker has found on this machine, in
+    /// silent mode too. Each is a call after which NCCL would use freed memory, or write to memory
+    /// that has a new owner.
+    ///
+    /// A memory error is printed to standard error when it is found. If one has not been taken by
+    /// the time the process exits, the exit status is 66. So only a test that expects one calls this.
+    pub fn take_memory_errors(&self) -> Vec<String> {
+        crate::nccl::memory_error::take(self.0.ordinals.start)
     }
 
     /// The counters, summed over the devices.
@@ -179,6 +190,14 @@ impl Builder {
     /// as on such hardware. Default: `NCCL_WIN_ENABLE`, or on.
     pub fn windows(mut self, windows: bool) -> Builder {
         self.choices.windows = Some(windows);
+        self
+    }
+
+    /// Whether the devices have memory pools, which some virtual GPUs lack. Without them, the calls
+    /// that make or use a pool give `cudaErrorNotSupported`. Default: on.
+    #[doc(alias = "cudaDevAttrMemoryPoolsSupported")]
+    pub fn memory_pools(mut self, supported: bool) -> Builder {
+        self.choices.memory_pools = Some(supported);
         self
     }
 

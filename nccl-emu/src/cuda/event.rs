@@ -39,6 +39,10 @@ fn get(event: cudaEvent_t) -> Result<Arc<Event>> {
     EVENTS.get(event).ok_or(cudaErrorInvalidResourceHandle)
 }
 
+pub(super) fn device_of(event: cudaEvent_t) -> Option<Arc<Device>> {
+    EVENTS.get(event).map(|event| event.device.clone())
+}
+
 /// The record that the host may wait for, or ask about.
 fn latest(event: cudaEvent_t) -> Result<Option<Record>> {
     let event = get(event)?;
@@ -138,7 +142,10 @@ pub(crate) fn query(event: cudaEvent_t) -> Result {
 }
 
 pub(crate) fn synchronize(event: cudaEvent_t) -> Result {
-    latest(event)?.map_or(Ok(()), |record| record.mark.synchronize())
+    let device = get(event)?.device.clone();
+    let outcome = latest(event)?.map_or(Ok(()), |record| record.mark.synchronize());
+    device.trim_pools();
+    outcome
 }
 
 pub(crate) fn stream_wait(stream: cudaStream_t, event: cudaEvent_t, flags: c_uint) -> Result {
