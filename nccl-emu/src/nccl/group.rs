@@ -159,7 +159,7 @@ pub(super) fn pending_is_success(result: Result) -> Result {
     }
 }
 
-pub(super) fn is_open() -> bool {
+pub(crate) fn is_open() -> bool {
     with(|group| group.depth > 0)
 }
 
@@ -353,6 +353,7 @@ fn run_jobs(mut jobs: Vec<Job>) -> Result {
 }
 
 fn launch(mut kernels: Vec<Kernel>, batches: Vec<Batch>) -> Result {
+    Batch::prepare_all(&batches)?;
     // Every rank puts the kernels of one stream in the same order.
     kernels.sort_by_key(|kernel| kernel.link().board.hash());
     kernels.iter().try_for_each(connect::announce)?;

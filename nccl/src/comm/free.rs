@@ -66,11 +66,8 @@ impl Core {
         if self.gate.state() != State::Aborting {
             return Ok(());
         }
-        self.fail_siblings_that_may_write();
         let abort = self.raise_abort_flag()?;
-        if abort.is_some() {
-            let _ = self.context().adopt_thread();
-        }
+        self.end_joint_call();
         // Communicators that share resources also share their sockets to the peers.
         let sharing = self.kin.iter().flat_map(|kin| kin.members());
         let sharing: Vec<_> = sharing.filter(|other| !Arc::ptr_eq(other, self)).collect();
@@ -82,14 +79,17 @@ impl Core {
         }
 
         drop(self.gate.enter(|state| state == State::Aborting));
-        if abort.is_none() {
-            self.adopt_thread_if_cuda_answers();
+        self.advance(Trigger::CallsEnded);
+        match abort {
+            Some(_) => _ = self.context().adopt_thread(),
+            None => _ = self.adopt_thread_if_cuda_answers(),
         }
+        self.fail_siblings_that_may_write();
         self.end_graphs();
         if registered || abort.is_some() && !sharing.is_empty() {
             self.with_last_turn(|turn| self.stop_traffic(turn, &sharing))?;
         }
-        self.advance(Trigger::CallsEnded);
+        self.advance(Trigger::Finalized);
         if registered {
             for other in &sharing {
                 other.await_state(Duration::MAX, |state| state >= State::Freeing)?;
@@ -143,6 +143,7 @@ impl Core {
     /// Makes it safe to deregister buffers under the abort flag. A finalize does so: it waits for
     /// this rank's kernels and graphs, and closes its sockets to the peers.
     fn stop_traffic(&self, turn: &Turn<'_>, sharing: &[Arc<Self>]) -> Result<()> {
+        let buffers = self.registrations.buffer_count();
         // SAFETY: the abort has not freed the handle yet.
         unsafe { self.register_captured_buffers(turn) };
         // The abort has freed the job of an unfinished non-blocking call, which a finalize would read.
@@ -157,7 +158,6 @@ impl Core {
                 return Ok(());
             }
         }
-        let buffers = self.registrations.buffer_count();
         let safe = match sharing {
             [] => buffers <= CUT_REQUESTS && self.await_streams(self.patience(), || false),
             _ => {

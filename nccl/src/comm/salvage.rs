@@ -114,9 +114,14 @@ fn still_running(core: &Core) -> Error {
 }
 
 fn cannot_shrink(parent: &Core) -> Error {
-    parent.why_shut().during(format!(
-        "NCCL cannot shrink a communicator twice, after an error of its own, or after a call was cut short, so {ADVICE}. The failure was"
-    ))
+    let cause = parent.why_shut();
+    let message = format!(
+        "NCCL cannot shrink a communicator twice, after an error of its own, or after a call was cut short, so {ADVICE}. The failure was: {cause}"
+    );
+    match cause.code() {
+        Some(code) => Error::new(cause.kind(), message).with_code(code),
+        None => Error::new(ErrorKind::Aborted, message),
+    }
 }
 
 fn salvage(
@@ -156,8 +161,8 @@ fn salvage(
             "NCCL shrinks nothing after an error of its own, so {ADVICE}"
         ))
     };
-    let outcome =
-        (turn.settle(Ok(())).map_err(ruined)).and_then(|()| turn.make_child(parent, call));
+    let outcome = (turn.settle(Ok(())).map_err(ruined))
+        .and_then(|()| turn.make_child(parent, "shrink_after_failure", call));
     drop(turn);
     if outcome.is_err() {
         parent.free_before_child()?;
