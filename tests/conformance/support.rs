@@ -52,8 +52,9 @@ impl Support {
     pub fn case(&self, case: &Case, ranks: usize) -> Option<Lack> {
         let operator = case.operator.filter(|_| case.format.is_fp8())?;
         let scales_alone = ranks == 1 && operator == Operator::PreMulSum;
-        // Only NCCL knows the other ranks' GPUs, so this refusal is its own.
-        let old_gpu = (self.oldest_gpu < 9).then_some(Lack {
+        // Only NCCL knows the other ranks' GPUs, so this refusal is its own. It drops an empty op first.
+        let is_empty = case.counts(0, ranks)[0].iter().all(|&count| count == 0);
+        let old_gpu = (self.oldest_gpu < 9 && !is_empty).then_some(Lack {
             what: "FP8 reductions below compute capability 9.0",
             error: ErrorKind::InvalidArgument,
         });
