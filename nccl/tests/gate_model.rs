@@ -162,15 +162,20 @@ impl Comm {
     }
 }
 
-/// Runs `roles` at once, and then `check`, in every order that has at most three preemptions with two
-/// threads, or two with three. `LOOM_MAX_PREEMPTIONS` sets another bound.
+/// Runs `roles` at once, and then `check`, in every order that has at most three preemptions.
 fn model(roles: &'static [fn(&Comm)], check: fn(&Comm)) {
-    model_from(|_| {}, roles, check);
+    model_from(|_| {}, 3, roles, check);
 }
 
-fn model_from(setup: fn(&Comm), roles: &'static [fn(&Comm)], check: fn(&Comm)) {
+/// Like [`model`], for three threads of which one runs a whole teardown. Three preemptions then take
+/// minutes, so it stops at two unless `LOOM_MAX_PREEMPTIONS` says otherwise.
+fn long_model(roles: &'static [fn(&Comm)], check: fn(&Comm)) {
+    model_from(|_| {}, 2, roles, check);
+}
+
+fn model_from(setup: fn(&Comm), preemptions: usize, roles: &'static [fn(&Comm)], check: fn(&Comm)) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound.get_or_insert(5 - roles.len());
+    builder.preemption_bound.get_or_insert(preemptions);
     builder.check(move || {
         let comm = Arc::new(Comm {
             gate: Gate::new(),
@@ -249,7 +254,7 @@ fn calls_go_on_during_a_diagnosis_and_only_one_begins() {
 
 #[test]
 fn a_call_races_with_a_failure_and_a_close() {
-    model(
+    long_model(
         &[|comm| _ = comm.call(), FAIL, Comm::close],
         Comm::assert_freed,
     );
@@ -258,7 +263,7 @@ fn a_call_races_with_a_failure_and_a_close() {
 #[test]
 fn a_probe_races_with_a_failure_and_a_close() {
     const PROBE: fn(&Comm) = |comm| _ = comm.gate.probe(|| comm.touch_job());
-    model(&[PROBE, FAIL, Comm::close], Comm::assert_freed);
+    long_model(&[PROBE, FAIL, Comm::close], Comm::assert_freed);
 }
 
 #[test]
@@ -268,7 +273,7 @@ fn no_job_starts_beside_an_abort() {
             let _ = comm.gate.hold_off_abort().map(|_held| comm.touch_job());
         }
     };
-    model(&[START_JOB, FAIL, Comm::close], Comm::assert_freed);
+    long_model(&[START_JOB, FAIL, Comm::close], Comm::assert_freed);
 }
 
 #[test]
@@ -293,7 +298,7 @@ fn a_failure_ends_a_stuck_call_before_the_handle_is_freed() {
             assert!(!pass.leave(), "the caller must learn of the failure");
         }
     };
-    model(&[STUCK, Comm::close, FAIL], Comm::assert_freed);
+    long_model(&[STUCK, Comm::close, FAIL], Comm::assert_freed);
 }
 
 #[test]
@@ -318,7 +323,7 @@ fn an_abort_ends_a_shrink_although_the_shrink_lowers_the_flag() {
         }
     };
     let roles: &[fn(&Comm)] = &[SHRINK, SHRINK, |comm| _ = comm.advance(Trigger::Abort)];
-    model_from(FAIL, roles, |comm| {
+    model_from(FAIL, 2, roles, |comm| {
         assert!(comm.calls.get() <= 1, "it was shrunk twice");
         comm.assert_freed();
     });
@@ -335,7 +340,7 @@ fn a_leaked_handle_is_not_touched_again() {
             assert!(comm.advance(Trigger::Leak));
         }
     };
-    model(&[REFUSED_SPLIT, FAIL, Comm::close], |comm| {
+    long_model(&[REFUSED_SPLIT, FAIL, Comm::close], |comm| {
         assert!(comm.gate.state().is_final());
     });
 }
