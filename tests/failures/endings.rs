@@ -203,17 +203,22 @@ fn side_by_side<T: Send>(members: impl IntoIterator<Item = T>, work: impl Fn(T) 
     });
 }
 
-/// The threads and the descriptors of this process.
-fn usage() -> [usize; 2] {
+/// The threads of this process, its descriptors, and apart from those its memory files.
+fn usage() -> [usize; 3] {
     // Reading a folder takes a descriptor, which another rank must not count.
     static READING: Mutex<()> = Mutex::new(());
     let _reading = READING.lock().unwrap();
-    ["/proc/self/task", "/proc/self/fd"].map(|folder| fs::read_dir(folder).unwrap().count())
+    let entries = |folder| fs::read_dir(folder).unwrap().flatten();
+    let threads = entries("/proc/self/task").count();
+    let targets = entries("/proc/self/fd").filter_map(|entry| fs::read_link(entry.path()).ok());
+    let (memory, others): (Vec<_>, Vec<_>) =
+        targets.partition(|target| target.to_string_lossy().starts_with("/memfd:"));
+    [threads, others.len(), memory.len()]
 }
 
 /// [`usage`] once the background threads have ended. Those that last may have the same names, so it
 /// waits until nothing changes. Returning early could only hide a leak, and never fail the test.
-fn usage_at_rest() -> [usize; 2] {
+fn usage_at_rest() -> [usize; 3] {
     let (mut last, mut since) = (usage(), Instant::now());
     eventually("the process is at rest", || {
         let now = usage();
@@ -232,7 +237,12 @@ fn run(rank: &Rank, peer: Peer, stuck: Stuck, ending: Ending) -> Outcome {
         Member::finish,
     );
     rank.barrier();
-    let before = usage_at_rest();
+    let mut before = usage_at_rest();
+    if stuck == Stuck::InFirstConnection && !rank.runtime().is_emulated() {
+        // NCCL never frees the device memory of a connection that a rank of its process left half
+        // made, and a stand-in for CUDA may keep device memory in memory files.
+        before[2] = usize::MAX;
+    }
     rank.barrier();
 
     // A healthy close waits for the other rank, until the timeout.

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use nccl_sys::{ncclRemoteError, ncclSystemError};
+use nccl_sys::{ncclInternalError, ncclRemoteError, ncclSystemError};
 
 use super::Core;
 use crate::backoff::poll_for;
@@ -166,7 +166,9 @@ impl Config {
     /// The supervisor's error, if `error` may be NCCL's echo of a failure elsewhere and the
     /// supervisor learns of one before `settled` says that its word is no longer needed.
     pub(super) fn cause_of(&self, error: &Error, settled: impl Fn() -> bool) -> Option<Error> {
-        let echoes = [ncclRemoteError, ncclSystemError].map(|code| Some(code.0 as i32));
+        // A peer that dies while it hands over a descriptor gives an internal error.
+        let echoes =
+            [ncclRemoteError, ncclSystemError, ncclInternalError].map(|code| Some(code.0 as i32));
         if self.supervisor.is_none() || !echoes.contains(&error.code()) {
             return None;
         }
