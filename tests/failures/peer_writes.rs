@@ -6,8 +6,9 @@ use std::thread;
 use nccl::ErrorKind::{Aborted, InvalidArgument, Remote};
 use nccl::ReduceOp::Sum;
 use nccl::emu::{Machine, Pose};
-use nccl::{Capture, Config, DeviceBuffer, Graph, group};
-use nccl_workspace::{Rig, eventually, expect_error};
+use nccl::{Capture, Communicator, Config, DeviceBuffer, Graph, Stream, WindowFlags};
+use nccl::{group, register_windows};
+use nccl_workspace::{Job, Layout, Rig, eventually, expect_error};
 
 /// NCCL shows a registered buffer to its peers only in a large op that is not in place.
 const COUNT: usize = 300_000;
@@ -174,29 +175,72 @@ fn many_registered_and_captured_buffers_are_ended_cleanly_beside_a_healthy_peer(
     }
 }
 
+/// A communicator that shares its parent's resources fails with this many registered buffers.
+fn fail_while_sharing(layout: Layout, buffers: usize, leaks: bool) {
+    let silent = |devices| Machine::builder(devices).silent(true).build();
+    Job::new(2).layout(layout).emulator(silent).run(|rank| {
+        let parent = rank.connect(&Config::default().split_share(true))?;
+        let child = parent.split(Some(0), 0, &Config::default())?.unwrap();
+        let (stream, mut used) = (Stream::new(rank.device())?, Vec::new());
+        for _ in 0..buffers / 2 {
+            let mut input = DeviceBuffer::<u32>::registrable(&stream, COUNT)?;
+            let mut output = DeviceBuffer::registrable(&stream, COUNT)?;
+            child
+                .register(&mut input)
+                .and(child.register(&mut output))?;
+            child.all_reduce(&input, &mut output, Sum).wait()?;
+            used.push([input, output]);
+        }
+        rank.barrier();
+        if rank.index() == 0 {
+            child.abort();
+            let error = expect_error(child.close(), Aborted, &[]).to_string();
+            assert_eq!(error.contains("then NCCL"), leaks, "{error}");
+            assert_eq!(
+                error.contains("leaks: it shares resources"),
+                leaks,
+                "{error}"
+            );
+            rank.barrier();
+        } else {
+            rank.barrier();
+            parent.abort();
+        }
+        Ok(())
+    });
+}
+
 #[test]
-fn communicators_that_share_resources_end_their_registrations_together() {
-    let mut rig = silent(Pose::Latest, &Config::default().split_share(true));
-    let children: Vec<_> = thread::scope(|scope| {
-        let split = |comm: &nccl::Communicator| comm.split(Some(0), 0, &Config::default());
-        let threads: Vec<_> = rig
+fn communicators_that_share_resources_end_their_registrations_or_leak() {
+    // With siblings, nothing closes their common sockets in time.
+    fail_while_sharing(Layout::Threads, 8, false);
+    fail_while_sharing(Layout::Threads, 10, true);
+    if cfg!(target_os = "linux") {
+        fail_while_sharing(Layout::Processes, 12, false);
+    }
+}
+
+#[test]
+fn a_window_that_an_op_has_shown_is_ended_before_an_older_nccl_frees_the_communicator() {
+    let mut rig = silent(Pose::V2_27, &Config::default());
+    let mut pairs = registrable(&rig);
+    for side in 0..2 {
+        let ranks = rig
             .comms
             .iter()
-            .map(|comm| scope.spawn(move || split(comm)))
-            .collect();
-        threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap().unwrap().unwrap())
-            .collect()
-    });
-    let parents = std::mem::replace(&mut rig.comms, children);
-    let mut pairs: Vec<_> = (0..6).map(|_| registered(&rig)).collect();
-    fail_rank_0(&rig, &mut pairs[0][0]);
-    let error = expect_error(rig.comms.remove(0).close(), Aborted, &[]);
-    assert!(!error.to_string().contains("then"), "{error}");
-    rig.comms[0].abort();
-    drop((rig.comms.remove(0), parents));
-    eventually("all are freed", || rig.machine.stats().communicators == 0);
+            .zip(pairs.iter_mut().map(|pair| &mut pair[side]));
+        // SAFETY: both ranks make the same windows, and read neither after the failure.
+        unsafe { register_windows(ranks, WindowFlags::default()) }.unwrap();
+    }
+    let ranks = rig.comms.iter().zip(&mut pairs);
+    group(ranks.map(|(comm, [input, output])| comm.all_reduce(&*input, output, Sum))).unwrap();
+    rig.streams
+        .iter()
+        .for_each(|stream| stream.synchronize().unwrap());
+    rig.comms.iter().for_each(Communicator::abort);
+    rig.comms.clear();
+    assert_eq!(rig.machine.take_memory_errors(), [""; 0]);
+    assert_eq!(rig.machine.stats().communicators, 0);
 }
 
 #[test]

@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use nccl::ErrorKind::{Aborted, Timeout, Unavailable};
 use nccl::emu::{Fault, Machine, Pose};
-use nccl::{Communicator, Config, Runtime, group};
-use nccl_workspace::{eventually, expect_error};
+use nccl::{Communicator, Config, Runtime, Stream, group};
+#[cfg(target_os = "linux")]
+use nccl_workspace::{Job, Layout};
+use nccl_workspace::{Rig, eventually, expect_error};
 
 use crate::{bounded, in_each_mode, short};
 
@@ -100,5 +102,81 @@ fn a_deadline_and_an_abort_stop_the_kernel_although_cuda_does_not_answer() {
             expect_error(bounded(|| event.wait()), kind, &["barrier"]);
             rig.streams[0].recover().unwrap();
         }
+    });
+}
+
+#[test]
+fn a_kernel_that_nccl_ends_because_another_connection_failed_is_no_success() {
+    // Which connection NCCL waits for first depends on the ids.
+    for _ in 0..8 {
+        let machine = Machine::builder(2).silent(true).build().unwrap();
+        let rig = Rig::on(machine, &Config::default());
+        let (first, second) = (&rig.comms[0], rig.more_comms(&Config::default()));
+        let side = Stream::new(first.device()).unwrap();
+        let unanswered = second[0].barrier(&side).start().unwrap();
+        let data = rig.buffer(0, &[1u8]);
+        thread::scope(|scope| {
+            let waiter = scope.spawn(|| unanswered.wait());
+            scope.spawn(|| {
+                eventually("the group is issued", || {
+                    second[0].flight_record().ops().len() == 3
+                });
+                first.abort();
+            });
+            expect_error(
+                group([first.send(&data, 1), second[0].send(&data, 1)]),
+                Aborted,
+                &[],
+            );
+            expect_error(waiter.join().unwrap(), Aborted, &[]);
+        });
+    }
+}
+
+#[test]
+fn an_op_that_has_ended_is_confirmed_beside_a_call_that_is_stuck() {
+    in_each_mode(|mode| {
+        let rig = mode.rig(2, &Config::default());
+        let (comm, data) = (&rig.comms[0], rig.buffer(0, &[1u8]));
+        group([0, 1].map(|rank| rig.comms[rank].barrier(&rig.streams[rank]))).unwrap();
+        let ended = rig.streams[0].record().unwrap();
+        thread::scope(|scope| {
+            let stuck = scope.spawn(|| comm.send(&data, 1).enqueue());
+            eventually("the send is issued", || {
+                comm.flight_record().ops().len() == 3
+            });
+            bounded(|| ended.wait()).unwrap();
+            let mut received = rig.buffer(1, &[0u8]);
+            rig.comms[1].recv(&mut received, 0).wait().unwrap();
+            stuck.join().unwrap().unwrap();
+        });
+    });
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn stopping_a_communicator_does_not_lower_the_flag_that_another_needs() {
+    let silent = |devices| Machine::builder(devices).silent(true).build();
+    let job = Job::new(2).layout(Layout::Processes).emulator(silent);
+    job.run(|rank| {
+        let config = Config::default().blocking(false).split_share(true);
+        let parent = rank.connect(&config)?;
+        let _child = parent.split(Some(0), 0, &config)?;
+        rank.barrier();
+        if rank.index() == 1 {
+            rank.kill_process();
+        }
+        rank.barrier();
+        let stream = Stream::new(rank.device())?;
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                eventually("the op is issued", || {
+                    parent.flight_record().ops().len() == 1
+                });
+                parent.abort();
+            });
+            expect_error(parent.barrier(&stream).enqueue(), Aborted, &[]);
+        });
+        Ok(stream.recover()?)
     });
 }

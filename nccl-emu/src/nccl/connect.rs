@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use nccl_sys::ncclInternalError;
 
 use super::kernel::Kernel;
-use super::link::Link;
+use super::link::{Link, Stop};
 use super::op::{Kind, Op};
 use super::p2p::kind_mismatch;
 use super::watch::{Halt, Look};
@@ -98,6 +98,25 @@ pub(super) fn announce(kernel: &Kernel) -> Result {
         header.bell.ring();
     }
     Ok(())
+}
+
+/// If one connection fails, NCCL raises the abort flag of each communicator that was connecting, which
+/// ends its earlier kernels too. From 2.28 it spares one that is alone in that.
+pub(super) fn complete_all(kernels: &[Kernel]) -> Result {
+    let is_connecting = |kernel: &&Kernel| {
+        let connections = lock(&kernel.comm.connections);
+        has_collectives(kernel) && !connections.collectives
+            || transfers(kernel).any(|op| !connections.lanes.contains_key(&lane(op)))
+    };
+    let connecting: Vec<_> = kernels.iter().filter(is_connecting).collect();
+    kernels.iter().try_for_each(complete).inspect_err(|_| {
+        for Kernel { comm, .. } in &connecting {
+            let spared = connecting.len() == 1 && comm.device.settings.pose.version() >= 22803;
+            if !spared && !comm.flag.is_up() {
+                comm.raise_flag(Stop::Interrupted);
+            }
+        }
+    })
 }
 
 pub(super) fn complete(kernel: &Kernel) -> Result {

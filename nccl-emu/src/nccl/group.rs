@@ -357,7 +357,7 @@ fn launch(mut kernels: Vec<Kernel>, batches: Vec<Batch>) -> Result {
     // Every rank puts the kernels of one stream in the same order.
     kernels.sort_by_key(|kernel| kernel.link().board.hash());
     kernels.iter().try_for_each(connect::announce)?;
-    kernels.iter().try_for_each(connect::complete)?;
+    connect::complete_all(&kernels)?;
     replay::check_siblings(&kernels)?;
     batches.into_iter().try_for_each(Batch::launch)?;
     kernels.into_iter().try_for_each(|kernel| {

@@ -160,6 +160,10 @@ fn reclaim(comm: &Arc<Comm>, handle: ncclComm_t) -> Result {
     }
     comm.check_unused();
     registration::check_none_is_left(comm, Holder::Caller);
+    // Before 2.29.7, NCCL leaves a window's own registration to the same fault.
+    if comm.device.settings.pose.version() < 22907 {
+        registration::check_none_is_left(comm, Holder::Window);
+    }
     comm.wait_for_jobs();
     comm.leave_if_drained();
     comm.device.faults.hang_teardown();

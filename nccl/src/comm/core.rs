@@ -50,7 +50,7 @@ pub(crate) struct Core {
     /// The caller inside the gate keeps its own deadline: a split, a shrink or a supervisor.
     pub self_timed: AtomicBool,
     pub needs_approval: AtomicBool,
-    /// Names the latest call that was made for several communicators at once; zero once it has ended.
+    /// Names the call in progress if it is for several communicators at once, and is zero otherwise.
     pub(super) joint_call: AtomicU64,
     /// The thread that has the turn and is in `Supervisor::approve`.
     pub approver: Mutex<Option<ThreadId>>,
@@ -188,8 +188,10 @@ impl Core {
     /// Reads NCCL's asynchronous error, and fails the communicator if there is one. Returns `false`
     /// if there is no verdict just now.
     pub fn probe(self: &Arc<Self>) -> bool {
-        if self.gate.is_shut() {
-            return true;
+        match self.gate.state() {
+            State::Active => {}
+            State::Diagnosing => return false,
+            _ => return true,
         }
         // On a non-blocking communicator the read joins the job that a call is setting up.
         let _pass = match self
@@ -223,9 +225,15 @@ impl Core {
         self.gate.is_shut()
     }
 
+    /// No op is confirmed from now on. The caller must go on to fail the communicator.
+    pub fn begin_diagnosis(self: &Arc<Self>) {
+        self.advance(Trigger::Diagnose);
+    }
+
     /// Fails the communicator with an error of NCCL's, or with the supervisor's if it can name the
     /// rank behind it. That can take a second.
     pub fn fail_and_blame(self: &Arc<Self>, error: Error) {
+        self.begin_diagnosis();
         let deeper = self.config.cause_of(&error, || self.gate.is_shut());
         self.fail(deeper.map_or(error, |deeper| deeper.during(self.suspects())));
     }

@@ -2,14 +2,16 @@
 //! order that NCCL needs, and then freeing it. An error means that the handle must leak.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use nccl_sys::ncclInvalidArgument;
 
+use super::core::state_of;
 use super::state::{State, Trigger};
 use super::{Core, Turn};
 use crate::backoff::poll;
-use crate::native::{GroupedAbort, NcclFailure, log, nccl};
+use crate::native::{GroupedAbort, NcclFailure, Task, log, nccl};
 use crate::sync::lock;
 use crate::{Error, ErrorKind, Result};
 
@@ -17,6 +19,9 @@ use crate::{Error, ErrorKind, Result};
 /// A peer that has received ten words takes them for one request and follows a wild pointer, and
 /// closing the socket adds a word. So only this many may be sent over sockets that are still open.
 const CUT_REQUESTS: usize = 8;
+/// A free that takes longer is waiting for something, perhaps for the teardown of a communicator with
+/// the same resources. So it then lets those go on.
+const EXCLUSIVE_FREE: Duration = Duration::from_secs(2);
 
 impl Core {
     /// Frees a healthy communicator. If it fails meanwhile, this returns and leaves the rest to
@@ -35,8 +40,8 @@ impl Core {
         if self.advance(Trigger::Destroy) {
             self.gate.await_probes_and_holds();
             // SAFETY: in `Freeing`, nothing else uses the handle.
-            self.free_with(|| unsafe {
-                self.explained(nccl!(self.libs(), ncclCommDestroy(turn.handle())))
+            self.free_with(turn, |core| unsafe {
+                core.explained(nccl!(core.libs(), ncclCommDestroy(core.handle.0)))
             });
         }
         Ok(())
@@ -66,17 +71,13 @@ impl Core {
         if self.gate.state() != State::Aborting {
             return Ok(());
         }
+        // Those with the same abort flag lower it only while they hold off their own abort.
+        let sharing = self.other_kin();
+        sharing
+            .iter()
+            .for_each(|other| drop(other.gate.hold_off_abort()));
         let abort = self.raise_abort_flag()?;
         self.end_joint_call();
-        // Communicators that share resources also share their sockets to the peers.
-        let sharing = self.kin.iter().flat_map(|kin| kin.members());
-        let sharing: Vec<_> = sharing.filter(|other| !Arc::ptr_eq(other, self)).collect();
-        let registered = abort.is_some() && self.has_buffers_to_deregister();
-        if registered {
-            sharing
-                .iter()
-                .for_each(|other| _ = other.advance(Trigger::Abort));
-        }
 
         drop(self.gate.enter(|state| state == State::Aborting));
         self.advance(Trigger::CallsEnded);
@@ -86,32 +87,22 @@ impl Core {
         }
         self.fail_siblings_that_may_write();
         self.end_graphs();
-        if registered || abort.is_some() && !sharing.is_empty() {
-            self.with_last_turn(|turn| self.stop_traffic(turn, &sharing))?;
-        }
+        let deregisters = abort.is_some() && self.prepare_to_deregister(&sharing)?;
         self.advance(Trigger::Finalized);
-        if registered {
-            for other in &sharing {
-                other.await_state(Duration::MAX, |state| state >= State::Freeing)?;
-                if other.gate.state() == State::Leaked {
-                    return Err(cannot_deregister());
-                }
-            }
+
+        let (alone, turn) = self.last_turn()?;
+        if deregisters {
+            // SAFETY: the kernels have been waited for.
+            unsafe { self.deregister_buffers(&turn) };
         }
-        self.with_last_turn(|turn| {
-            if registered {
-                // SAFETY: `stop_traffic` has waited for the kernels.
-                unsafe { self.deregister_buffers(turn) };
+        // SAFETY: in `Freeing`, nothing else uses the handle.
+        self.free_with((alone, turn), |core| unsafe {
+            match abort {
+                Some(abort) => abort.end(),
+                None => core.explained(nccl!(core.libs(), ncclCommAbort(core.handle.0))),
             }
-            // SAFETY: in `Freeing`, nothing else uses the handle.
-            self.free_with(|| unsafe {
-                match abort {
-                    Some(abort) => abort.end(),
-                    None => self.explained(nccl!(self.libs(), ncclCommAbort(turn.handle()))),
-                }
-            });
-            Ok(())
-        })
+        });
+        Ok(())
     }
 
     /// `None` if the flag cannot be raised without freeing the handle, or is the owner's to raise.
@@ -133,51 +124,118 @@ impl Core {
         poll(|| Ok(Arc::strong_count(&self.watchdog.joining) == 1)).and(abort)
     }
 
-    fn with_last_turn(&self, work: impl FnOnce(&Turn<'_>) -> Result<()>) -> Result<()> {
-        let _alone = self.kin.as_ref().map(|kin| kin.stop_alone());
+    fn last_turn(&self) -> Result<(impl Sized, Turn<'_>)> {
+        let alone = self.kin.as_ref().map(|kin| kin.stop_alone());
         let turn = self.turn_in(|state| !state.is_final());
         self.libs().epoch.check()?;
-        work(&turn.ok_or_else(|| self.why_shut())?)
+        Ok((alone, turn.ok_or_else(|| self.why_shut())?))
     }
 
-    /// Makes it safe to deregister buffers under the abort flag. A finalize does so: it waits for
-    /// this rank's kernels and graphs, and closes its sockets to the peers.
-    fn stop_traffic(&self, turn: &Turn<'_>, sharing: &[Arc<Self>]) -> Result<()> {
-        let buffers = self.registrations.buffer_count();
-        // SAFETY: the abort has not freed the handle yet.
-        unsafe { self.register_captured_buffers(turn) };
-        // The abort has freed the job of an unfinished non-blocking call, which a finalize would read.
-        if !turn.has_unjoined_job {
-            // SAFETY: as above.
-            let finalized = unsafe { nccl!(self.libs(), ncclCommFinalize(turn.handle())) };
-            // NCCL refuses a second finalize, and `destroy_handle` may have made the first.
-            if finalized
-                .err()
-                .is_none_or(|failure| failure.code == Some(ncclInvalidArgument))
-            {
-                return Ok(());
-            }
+    /// Makes it safe to deregister buffers under the abort flag, and returns whether there are any. A
+    /// finalize does so: it waits for this rank's kernels and graphs, and closes its sockets to the
+    /// peers. Communicators that share resources also share those sockets, so all must be finalized.
+    fn prepare_to_deregister(self: &Arc<Self>, sharing: &[Arc<Self>]) -> Result<bool> {
+        let keeps_sockets = || self.kin.as_ref().is_some_and(|kin| kin.keeps_sockets());
+        let buffers = self.registrations_to_end();
+        if buffers == 0 && (sharing.is_empty() || keeps_sockets()) {
+            return Ok(false);
         }
-        let safe = match sharing {
-            [] => buffers <= CUT_REQUESTS && self.await_streams(self.patience(), || false),
-            _ => {
-                buffers == 0
-                    && !sharing
-                        .iter()
-                        .any(|other| other.has_buffers_to_deregister())
-            }
+        let (alone, turn) = self.last_turn()?;
+        // SAFETY: the abort has not freed the handle yet.
+        unsafe { self.register_captured_buffers(&turn) };
+        // SAFETY: as above.
+        let finalized = !keeps_sockets() && unsafe { self.finalize_aborted(&turn) };
+        if !finalized {
+            self.kin.iter().for_each(|kin| kin.keep_sockets());
+        }
+        drop((turn, alone));
+        self.advance(Trigger::Finalized);
+        if buffers == 0 {
+            return Ok(false);
+        }
+        for other in sharing.iter().filter(|_| !keeps_sockets()) {
+            other.advance(Trigger::Abort);
+            other.await_state(Duration::MAX, |state| state >= State::Freeing)?;
+        }
+        let leaked = sharing
+            .iter()
+            .any(|other| other.gate.state() == State::Leaked);
+        if finalized && !keeps_sockets() && !leaked {
+            return Ok(true);
+        }
+        let earlier = self
+            .kin
+            .as_ref()
+            .map(|kin| kin.cut_requests.fetch_add(buffers, Relaxed));
+        let reason = if earlier.unwrap_or(0) + buffers > CUT_REQUESTS {
+            format!("deregistering more than {CUT_REQUESTS} buffers would crash its peers")
+        } else if !finalized && !self.await_streams(self.patience(), || false) {
+            "its buffers cannot be deregistered, as its kernels were not seen to end".to_owned()
+        } else {
+            return Ok(true);
         };
-        safe.then_some(()).ok_or_else(cannot_deregister)
+        let cause = match self.kin {
+            Some(_) => "it shares resources with communicators that cannot be finalized with it",
+            None => "the failure cut a non-blocking call short, so it cannot be finalized",
+        };
+        Err(Error::new(
+            ErrorKind::Nccl,
+            format!("{cause}, and {reason}"),
+        ))
     }
 
-    /// Calls `free`, or gives a borrowed handle back.
-    fn free_with(self: &Arc<Self>, free: impl FnOnce() -> Result<()>) {
-        let freed = match &self.keeper {
-            Some(keeper) => {
+    /// Returns whether it could.
+    ///
+    /// # Safety
+    ///
+    /// The abort must have begun, and not ended.
+    unsafe fn finalize_aborted(&self, turn: &Turn<'_>) -> bool {
+        // The abort has freed the job of an unfinished non-blocking call, which a finalize would read.
+        if turn.has_unjoined_job {
+            return false;
+        }
+        let (libs, comm) = (self.libs(), turn.handle());
+        // SAFETY: the handle is live, and no other thread reads its state any more.
+        let (finalized, state) =
+            unsafe { (nccl!(libs, ncclCommFinalize(comm)), state_of(libs, comm)) };
+        let Err(NcclFailure {
+            code: Some(code), ..
+        }) = finalized
+        else {
+            return finalized.is_ok();
+        };
+        // A non-blocking one repeats its asynchronous error, although it has run. NCCL refuses a
+        // second one, and `destroy_handle` may have made the first.
+        let repeated =
+            self.is_nonblocking() && state.is_err_and(|error| error.code() == Some(code.0 as i32));
+        repeated || code == ncclInvalidArgument
+    }
+
+    /// Calls `free` under `locks`, or gives a borrowed handle back.
+    fn free_with(
+        self: &Arc<Self>,
+        locks: impl Sized,
+        free: impl FnOnce(&Self) -> Result<()> + Send + 'static,
+    ) {
+        let freed = match (&self.keeper, &self.kin) {
+            (Some(keeper), _) => {
                 lock(keeper).take();
                 Ok(())
             }
-            None => free(),
+            (None, None) => free(self),
+            (None, Some(_)) => {
+                let core = self.clone();
+                let free = move || {
+                    let _ = core.context().adopt_thread();
+                    free(&core)
+                };
+                Task::start("nccl-close", free, drop).and_then(|task| {
+                    task.wait(EXCLUSIVE_FREE).unwrap_or_else(|| {
+                        drop(locks);
+                        task.wait(Duration::MAX).unwrap_or(Ok(()))
+                    })
+                })
+            }
         };
         self.forget_spans();
         match freed {
@@ -193,9 +251,4 @@ impl Core {
     fn explained(&self, called: Result<(), NcclFailure>) -> Result<()> {
         called.map_err(|failure| self.libs().explain(failure))
     }
-}
-
-fn cannot_deregister() -> Error {
-    let message = "the failure cut a non-blocking call short, after which NCCL cannot deregister its buffers safely. A blocking communicator has no such limit";
-    Error::new(ErrorKind::Nccl, message)
 }

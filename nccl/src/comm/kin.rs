@@ -1,7 +1,7 @@
 //! Communicators that share resources. NCCL gives them one abort flag and counts them as one, so
 //! they fail together, and one thread at a time may call any of them.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 use std::time::Instant;
@@ -20,6 +20,10 @@ pub(super) struct Kin {
     stopping: Mutex<()>,
     /// NCCL may have made a child that shares. Set under a member's turn, or before it has one.
     has_shared: AtomicBool,
+    /// The sockets to the peers close when the last member is finalized, and some member will not be.
+    keeps_sockets: AtomicBool,
+    /// How many requests the abort flag has cut short on those sockets.
+    pub cut_requests: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -38,11 +42,24 @@ impl Kin {
         let mut members = lock(&self.members);
         members.cores.retain(|core| core.strong_count() > 0);
         members.cores.push(Arc::downgrade(core));
+        // A member that has been destroyed keeps the sockets open until its siblings are too. And to
+        // finalize members early would make one sibling's teardown wait for another's.
+        if members.cores.len() > 1 && members.live().any(|member| member.has_siblings()) {
+            self.keep_sockets();
+        }
         members.failure.clone().map_or(Ok(()), Err)
     }
 
     pub fn note_sharing(&self) {
         self.has_shared.store(true, Relaxed);
+    }
+
+    pub fn keep_sockets(&self) {
+        self.keeps_sockets.store(true, Relaxed);
+    }
+
+    pub fn keeps_sockets(&self) -> bool {
+        self.keeps_sockets.load(Relaxed)
     }
 
     /// Those whose handle is not freed.
@@ -121,9 +138,15 @@ impl Core {
     /// waits for all their kernels at once.
     pub(super) fn drain_with_kin(self: &Arc<Self>) -> Result<()> {
         self.drain()?;
+        self.other_kin().iter().try_for_each(Self::drain)
+    }
+
+    /// The other communicators that share resources with this one.
+    pub(super) fn other_kin(&self) -> Vec<Arc<Self>> {
         let members = self.kin.iter().flat_map(|kin| kin.members());
-        let mut others = members.filter(|other| !Arc::ptr_eq(other, self));
-        others.try_for_each(|other| other.drain())
+        members
+            .filter(|other| !std::ptr::eq(&**other, self))
+            .collect()
     }
 
     pub(super) fn expect_no_kin(&self) -> Result<()> {

@@ -3,13 +3,14 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use super::joint_call::RiskyCall;
 use super::state::State;
 use super::{Core, Turn};
 use crate::backoff::poll_for;
 use crate::stream::StreamState;
-use crate::sync::lock;
+use crate::sync::{Mutex, lock};
 use crate::{Error, Stream};
 
 /// One communicator's ops on one stream, by their sequence numbers.
@@ -23,6 +24,8 @@ pub(crate) struct Lane {
     announced: AtomicU64,
     /// Ops up to here ended while the communicator was healthy. No later failure touches them.
     confirmed: AtomicU64,
+    /// The last op that was seen to have ended during a risky call, with that call and the moment.
+    in_doubt: Mutex<Option<(u64, RiskyCall, Instant)>>,
 }
 
 impl Lane {
@@ -39,6 +42,7 @@ impl Lane {
             watched,
             announced,
             confirmed,
+            in_doubt: Mutex::default(),
         })
     }
 
@@ -133,11 +137,30 @@ impl Core {
         if lane.confirmed() >= sequence {
             return true;
         }
-        let probed = self.probe();
+        let probed = self.outlasts_risky_call(lane, sequence) && self.probe();
         if probed && self.gate.failure().is_none() {
             lane.confirmed.fetch_max(sequence, AcqRel);
         }
         probed
+    }
+
+    /// Whether a call in progress cannot be what ended the ops up to `sequence`. If it was, it returns
+    /// soon and fails the communicator, so the verdict waits for that. It does not wait for a call
+    /// that is stuck, which may depend on this very verdict.
+    fn outlasts_risky_call(&self, lane: &Lane, sequence: u64) -> bool {
+        let Some(call) = self.risky_call().filter(|_| !self.gate.is_shut()) else {
+            return true;
+        };
+        let mut in_doubt = lock(&lane.in_doubt);
+        match *in_doubt {
+            Some((ended, earlier, since)) if ended >= sequence => {
+                earlier != call || since.elapsed() >= call.ends_within
+            }
+            _ => {
+                *in_doubt = Some((sequence, call, Instant::now()));
+                false
+            }
+        }
     }
 }
 

@@ -33,7 +33,7 @@ use derive::Derivation;
 pub use flight::{FlightRecord, OpRecord};
 use init::Meeting;
 pub(crate) use init::{AbandonedInits, MAX_RANKS};
-pub(crate) use joint_call::call_jointly;
+pub(crate) use joint_call::JointCall;
 pub(crate) use lane::{Lane, Pending};
 pub(crate) use siblings::{DIRECT_WRITES_END, Families};
 pub(crate) use state::State;

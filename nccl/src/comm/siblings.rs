@@ -53,11 +53,15 @@ impl Core {
             .flatten()
     }
 
+    pub(super) fn has_siblings(&self) -> bool {
+        lock(&self.siblings.0).len() > 1
+    }
+
     /// Before NCCL 2.23, siblings write straight into the buffers of an op, registered or not.
     pub fn has_direct_writers(&self) -> bool {
         self.libs().version.minor() < DIRECT_WRITES_END
             && !self.is_borrowed()
-            && lock(&self.siblings.0).len() > 1
+            && self.has_siblings()
     }
 
     /// Whether such a sibling may still write to the buffers of an op that has failed here.
@@ -93,19 +97,20 @@ impl Core {
         }
     }
 
-    /// Frees this failed communicator if it has ranks elsewhere, and waits for that. Until then, a
-    /// network card can write to the memory that its graphs captured.
+    /// If this failed communicator has ranks elsewhere, frees it and waits until its siblings are freed
+    /// too. Until then, a network card can write to the memory that its graphs captured.
     pub fn end_network_writes(self: &Arc<Self>) -> Result<()> {
         if lock(&self.siblings.0).len() == self.size || self.is_borrowed() {
             return Ok(());
         }
         self.advance(Trigger::Abort);
-        let limit = self.patience();
-        if self.await_state(limit, State::is_final)? {
+        let limit = self.grace();
+        poll_for(limit, || Ok(self.fate_of_siblings().is_some()))?;
+        if self.fate_of_siblings() == Some(State::Freed) {
             return Ok(());
         }
         let message = format!(
-            "NCCL had not freed the failed communicator after {limit:?}, so the network may still write to the buffers of its graphs"
+            "NCCL had not freed the failed communicator after {limit:?}, so the network may still write to the buffers that its graphs captured. Close it on all ranks of this process, or drop those buffers, and call recover again"
         );
         Err(Error::new(ErrorKind::Timeout, message))
     }

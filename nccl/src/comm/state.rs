@@ -18,7 +18,8 @@
 pub(crate) enum State {
     /// It takes calls.
     Active,
-    /// It is about to fail, and its supervisor is looking for the cause. It still takes calls.
+    /// It is about to fail, and its supervisor is looking for the cause. It still takes calls, but
+    /// confirms no op.
     Diagnosing,
     /// It is healthy and takes no more calls. Its graphs and registrations are being ended.
     Closing,

@@ -46,7 +46,7 @@ impl Core {
         let _alone = self.kin.as_ref().map(|kin| kin.stop_alone());
         let mut turn = None;
         let _ = poll_for(CALL_GRACE.saturating_sub(self.calling_for()), || {
-            turn = self.try_turn_in(|state| state == State::Stopping);
+            turn = self.try_turn_in(|state| state == State::Stopping && !self.kin_is_aborting());
             Ok(turn.is_some() || self.gate.state() != State::Stopping)
         });
         // NCCL shrinks nothing that has an error or a call in progress.
@@ -57,6 +57,13 @@ impl Core {
         self.adopt_thread_if_cuda_answers()
             && turn.stop_kernels()
             && (sure || self.await_streams(CUDA_GRACE, || false))
+    }
+
+    /// Whether a communicator with the same abort flag needs it to stay up.
+    fn kin_is_aborting(&self) -> bool {
+        self.other_kin()
+            .iter()
+            .any(|other| other.gate.state() == State::Aborting)
     }
 
     /// Any call of CUDA's may block behind a stuck kernel, so another thread tries first.
@@ -72,7 +79,8 @@ impl Turn<'_> {
     /// Ends the communicator's kernels, and leaves its abort flag down. Returns whether it did.
     pub(super) fn stop_kernels(&self) -> bool {
         // Lowering the flag would undo an abort.
-        let Some(_held) = self.core().gate.hold_off_abort() else {
+        let held = self.core().gate.hold_off_abort();
+        let Some(_held) = held.filter(|_| !self.core().kin_is_aborting()) else {
             return false;
         };
         let (comm, mut child, mut nobody) = (self.handle(), ptr::null_mut(), [0]);

@@ -8,6 +8,7 @@ use super::state::{State, Trigger};
 use super::{Core, Observer};
 use crate::backoff::poll_for;
 use crate::native::{log, spawn};
+use crate::sync::{Mutex, lock};
 use crate::{Error, ErrorKind, Result};
 
 impl Core {
@@ -46,7 +47,10 @@ impl Core {
         let (rank, size, error) = (self.rank, self.size, reason.clone());
         log(move || tracing::warn!(rank, size, %error, "communicator leaked"));
         // NCCL keeps pointers into it.
-        std::mem::forget(self.clone());
+        static LEAKED: Mutex<Vec<Arc<Core>>> = Mutex::new(Vec::new());
+        if self.libs().epoch.is_current() {
+            lock(&LEAKED).push(self.clone());
+        }
         self.gate.transition(Trigger::Leak, Some(reason.clone()));
     }
 

@@ -13,7 +13,7 @@ use super::captured::{Captured, GraphLife};
 use crate::comm::{Core, State, Turn};
 use crate::native::{Ptr, log, nccl, require};
 use crate::sync::{Mutex, lock};
-use crate::{AnyElement, Communicator, DeviceBuffer, Error, Result};
+use crate::{AnyElement, Communicator, DeviceBuffer, Error, Result, Version};
 
 /// NCCL's allocator rounds each mapping up to a multiple of this.
 const GRANULE: usize = 2 << 20;
@@ -128,17 +128,6 @@ impl Registrations {
         }
     }
 
-    /// How many registrations, the user's or a graph's, NCCL may have mapped into the peers.
-    pub fn buffer_count(&self) -> usize {
-        let all = lock(&self.all);
-        let mapped = all.iter().filter(|r| match r.handle {
-            Handle::Buffer(raw) => !raw.0.is_null(),
-            Handle::Window { .. } => false,
-            Handle::Captured { registrable, .. } => registrable,
-        });
-        mapped.count()
-    }
-
     pub(super) fn retire(&self, address: usize) {
         lock(&self.all)
             .iter_mut()
@@ -228,10 +217,23 @@ impl Core {
         }
     }
 
-    /// From 2.23, NCCL's teardown ends a leftover registration through state that it has just freed.
-    /// It has no such fault with windows.
-    pub(crate) fn has_buffers_to_deregister(&self) -> bool {
-        self.libs().version.minor() >= 23 && self.registrations.buffer_count() > 0
+    /// Whether NCCL's teardown would end `handle` through state that it has just freed.
+    fn must_deregister(&self, handle: &Handle) -> bool {
+        let version = self.libs().version;
+        match *handle {
+            _ if version.minor() < 23 => false,
+            Handle::Buffer(raw) => !raw.0.is_null(),
+            Handle::Window { .. } => version < Version::new(2, 29, 7),
+            Handle::Captured { registrable, .. } => registrable,
+        }
+    }
+
+    /// How many registrations must be ended before a failed communicator is freed.
+    pub(crate) fn registrations_to_end(&self) -> usize {
+        let all = lock(&self.registrations.all);
+        all.iter()
+            .filter(|r| self.must_deregister(&r.handle))
+            .count()
     }
 
     /// Takes over NCCL's own registrations of captured memory. NCCL would otherwise end them under the
@@ -265,16 +267,18 @@ impl Core {
         }
     }
 
-    /// Deregisters the buffers of a failed communicator, which stay listed.
+    /// Ends those registrations of a failed communicator. They stay listed.
     ///
     /// # Safety
     ///
     /// The handle must not have been freed, its kernels must have ended, and this must be done once.
     pub(crate) unsafe fn deregister_buffers(&self, turn: &Turn<'_>) {
-        let buffers: Vec<_> = (lock(&self.registrations.all).iter())
+        let buffers: Vec<_> = (lock(&self.registrations.all).iter().rev())
+            .filter(|r| self.must_deregister(&r.handle))
             .filter_map(|r| match r.handle {
                 Handle::Buffer(raw) => Some(Handle::Buffer(raw)),
-                _ => None,
+                Handle::Window { raw, symmetric } => Some(Handle::Window { raw, symmetric }),
+                Handle::Captured { .. } => None,
             })
             .collect();
         for handle in buffers {

@@ -12,7 +12,7 @@ use super::issue::Launch;
 use super::member::{Left, Member};
 use super::{Call, OpKind, agreement, support};
 use crate::backoff::poll;
-use crate::comm::{Core, State, Turn, call_jointly};
+use crate::comm::{Core, JointCall, State, Turn};
 use crate::native::{Context, NcclFailure, nccl};
 use crate::{Error, ErrorKind, Event, Result, Stream};
 
@@ -123,11 +123,11 @@ pub(super) fn submit(calls: &[Call<'_>], watch: bool) -> Result<Option<Event>> {
     let all = || 0..calls.len();
     let order = all().filter(|i| !is_late(i)).chain(all().filter(is_late));
     let mut issued = Issued::new();
+    let _joint = JointCall::begin(batch.cores());
     // SAFETY: a group is open unless there is just one call of NCCL's to make.
     unsafe { batch.issue(order, &launches, |to| entered.switch_to(to), &mut issued) };
     // SAFETY: takes no arguments, and the turns keep every handle in the group live.
-    let end_group = || unsafe { nccl!(libs, ncclGroupEnd()) };
-    if grouped && let Err(failure) = call_jointly(batch.cores(), end_group) {
+    if grouped && let Err(failure) = unsafe { nccl!(libs, ncclGroupEnd()) } {
         issued.note_end(first, &batch.member(first).turn, failure);
     }
     drop(aborts_held_off);
@@ -207,7 +207,7 @@ impl<'a, 'b> Batch<'a, 'b> {
         })
     }
 
-    pub fn cores(&self) -> impl ExactSizeIterator<Item = &'a Arc<Core>> + Clone {
+    pub fn cores(&self) -> impl ExactSizeIterator<Item = &'a Arc<Core>> {
         self.members.iter().map(|member| member.core)
     }
 
@@ -329,6 +329,7 @@ impl<'a, 'b> Batch<'a, 'b> {
                 .iter()
                 .find_map(|member| member.core.gate.failure());
             let error = earlier.as_ref().unwrap_or(error);
+            self.cores().for_each(Core::begin_diagnosis);
             self.members
                 .iter()
                 .for_each(|member| member.core.fail_and_blame(error.clone()));

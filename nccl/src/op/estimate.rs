@@ -13,7 +13,7 @@ use nccl_sys::NCCL_SIM_INFO_INITIALIZER;
 
 use super::batch::{Batch, Issued};
 use super::{Call, Op, OpKind};
-use crate::comm::call_jointly;
+use crate::comm::JointCall;
 use crate::native::nccl;
 use crate::{Error, ErrorKind, Result};
 
@@ -48,6 +48,7 @@ pub fn estimate<'a>(ops: impl IntoIterator<Item = Op<'a>>) -> Result<Duration> {
     let mut launches = Default::default();
     batch.prepare(&mut launches)?;
 
+    let _joint = JointCall::begin(batch.cores());
     let (libs, mut total) = (first.core.libs(), Duration::ZERO);
     for round in rounds(&calls, &batch) {
         let (leader, mut info) = (&calls[round[0]], NCCL_SIM_INFO_INITIALIZER);
@@ -65,8 +66,7 @@ pub fn estimate<'a>(ops: impl IntoIterator<Item = Op<'a>>) -> Result<Duration> {
             )
         };
         // SAFETY: the pointer is valid, and the turns keep every handle in the group live.
-        let simulate = || unsafe { nccl!(libs, ncclGroupSimulateEnd(&mut info)) };
-        if let Err(failure) = call_jointly(batch.cores(), simulate) {
+        if let Err(failure) = unsafe { nccl!(libs, ncclGroupSimulateEnd(&mut info)) } {
             issued.note_end(leader, &batch.member(leader).turn, failure);
         }
         if !issued.is_plain_success() {

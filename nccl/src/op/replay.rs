@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::member::Member;
 use super::pieces::Transfer;
 use super::{Call, Op, OpKind, Signature, agreement, batch};
-use crate::comm::{Core, call_jointly};
+use crate::comm::{Core, JointCall};
 use crate::native::Ptr;
 use crate::{Error, OpRecord, Result, Stream};
 
@@ -157,7 +157,9 @@ impl<'a> Replay<'a> {
         let held: SmallVec<[_; 8]> = streams
             .map(|stream| stream.state.hold_off_events())
             .collect();
-        let launched = call_jointly(scripts.iter().map(|script| &script.core), launch);
+        let joint = JointCall::begin(scripts.iter().map(|script| &script.core));
+        let launched = launch();
+        drop(joint);
         self.members.iter().for_each(Member::count);
         drop(held);
         if let Err(error) = &launched {

@@ -129,7 +129,11 @@ impl StoreServer {
         let address = first.local_addr().map_err(|cause| failed(address, cause))?;
         let mut listeners = vec![first];
         if let Some(ip) = second {
-            listeners.push(listen_at(SocketAddr::new(ip, address.port()))?);
+            // It is only a guess, so the job may well work without it.
+            match listen_at(SocketAddr::new(ip, address.port())) {
+                Ok(listener) => listeners.push(listener),
+                Err(error) => tracing::warn!(%error, "the store listens only at {address}"),
+            }
         }
         Self::start(address, listeners, door, limits).map_err(|cause| failed(address, cause))
     }
