@@ -201,6 +201,20 @@ impl Builder {
         self
     }
 
+    /// The compute capability that the devices report. Below 9.0, FP8 cannot be reduced, and from
+    /// NCCL 2.24 to 2.27 no collective takes it. Default: 9.0.
+    pub fn compute_capability(mut self, major: u8, minor: u8) -> Builder {
+        self.choices.compute_capability = Some((major, minor));
+        self
+    }
+
+    /// Whether the devices are partitions of one GPU, with one PCI address and a UUID each. Before
+    /// NCCL 2.30.7, a communicator cannot have two of them. Default: off.
+    pub fn partitioned(mut self, partitioned: bool) -> Builder {
+        self.choices.partitioned = partitioned;
+        self
+    }
+
     /// Makes every communicator non-blocking, as `NCCL_COMM_BLOCKING=0` does: an op answers
     /// `ncclInProgress`, and reaches its stream `launch_delay` later.
     pub fn in_progress(mut self, launch_delay: Duration) -> Builder {

@@ -45,6 +45,8 @@ pub(crate) struct Choices {
     pub pose: Option<Pose>,
     pub windows: Option<bool>,
     pub memory_pools: Option<bool>,
+    pub compute_capability: Option<(u8, u8)>,
+    pub partitioned: bool,
     pub launch_delay: Option<Duration>,
 }
 
@@ -62,6 +64,9 @@ pub(crate) struct Settings {
     pub shared_devices: bool,
     pub windows: bool,
     pub memory_pools: bool,
+    pub compute_capability: (u8, u8),
+    /// Whether the devices are partitions of one GPU.
+    pub partitioned: bool,
     /// Overrides every communicator's config.
     pub eager_signals: Option<bool>,
 }
@@ -152,6 +157,8 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
                 .switch(choices.windows, "NCCL_WIN_ENABLE")?
                 .unwrap_or(true),
             memory_pools: choices.memory_pools.unwrap_or(true),
+            compute_capability: choices.compute_capability.unwrap_or((9, 0)),
+            partitioned: choices.partitioned,
             eager_signals: self
                 .switch(None, "NCCL_RMA_EAGER_INIT")?
                 .filter(|_| pose == Pose::Latest),

@@ -32,6 +32,8 @@ pub struct Stats {
     pub pinned_allocations: u64,
     /// The bytes of `allocations`.
     pub bytes_allocated: u64,
+    /// How often `cudaMemPoolSetAccess` has opened a pool to a device.
+    pub pools_opened: u64,
     /// Streams, events and device or pinned allocations that have ever been made. It stays the
     /// same over code that reuses what it has.
     pub objects_made: u64,
@@ -70,6 +72,7 @@ pub(crate) struct Counters {
     pub allocations: Counter,
     pub pinned_allocations: Counter,
     pub bytes_allocated: Counter,
+    pub pools_opened: Counter,
     pub made: Counter,
 }
 
@@ -92,6 +95,7 @@ impl Stats {
             allocations: sum(|c| &c.allocations),
             pinned_allocations: sum(|c| &c.pinned_allocations),
             bytes_allocated: sum(|c| &c.bytes_allocated),
+            pools_opened: sum(|c| &c.pools_opened),
             objects_made: sum(|c| &c.made),
         }
     }

@@ -45,7 +45,7 @@ fn two_ranks_on_one_device_are_told_what_to_change() {
         &Config::default().timeout(PATIENCE),
     );
     // NCCL's own words differ between releases.
-    let words = if on_gpus() { "GPU" } else { "Duplicate GPU" };
+    let words = if on_gpus() { "GPU" } else { "the same GPU" };
     assert_eq!(
         expect_error(comms, Nccl, &[words, "a device of its own"]).code(),
         Some(5)

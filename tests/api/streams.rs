@@ -49,7 +49,10 @@ fn a_reused_event_keeps_nothing_of_its_last_use() {
 
 /// Sums an element of each device's default pool. `share` runs before and after the ranks are made.
 fn sum_in_default_pools(share: [bool; 2]) -> Result<Vec<u8>> {
-    let machine = Machine::new(2).unwrap();
+    let machine = Machine::builder(2)
+        .pose(nccl::emu::Pose::V2_18)
+        .build()
+        .unwrap();
     let devices = Runtime::on_emulator(&machine)?.devices();
     let share_if = |wanted: bool| {
         let mut chosen = devices.iter().filter(|_| wanted);

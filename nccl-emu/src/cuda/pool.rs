@@ -138,8 +138,9 @@ pub(crate) unsafe fn set_access(
         if peer.machine != device.machine {
             return Err(cudaErrorInvalidDevice);
         }
-        pool.access
-            .set(peer.index(), entry.flags == cudaMemAccessFlagsProtReadWrite);
+        let opens = entry.flags == cudaMemAccessFlagsProtReadWrite;
+        pool.access.set(peer.index(), opens);
+        device.counters.pools_opened.add(opens.into());
     }
     Ok(())
 }

@@ -13,6 +13,7 @@ const CUDA_VERSION: c_int = 12090;
 fn attributes(device: &Device) -> [(cudaDeviceAttr, c_int, [usize; 2]); 17] {
     let (domain, bus) = pci_address(device);
     let pools = c_int::from(device.settings.memory_pools);
+    let (major, minor) = device.settings.compute_capability;
     [
         (cudaDevAttrWarpSize, 32, [308, 308]),
         (cudaDevAttrMaxThreadsPerBlock, 1024, [320, 320]),
@@ -22,8 +23,8 @@ fn attributes(device: &Device) -> [(cudaDeviceAttr, c_int, [usize; 2]); 17] {
         (cudaDevAttrMaxGridDimX, c_int::MAX, [336, 336]),
         (cudaDevAttrMaxGridDimY, 65535, [340, 340]),
         (cudaDevAttrMaxGridDimZ, 65535, [344, 344]),
-        (cudaDevAttrComputeCapabilityMajor, 9, [360, 360]),
-        (cudaDevAttrComputeCapabilityMinor, 0, [364, 364]),
+        (cudaDevAttrComputeCapabilityMajor, major.into(), [360, 360]),
+        (cudaDevAttrComputeCapabilityMinor, minor.into(), [364, 364]),
         (cudaDevAttrMultiProcessorCount, 1, [388, 384]),
         (cudaDevAttrConcurrentKernels, 1, [576, 560]),
         (cudaDevAttrPciBusId, bus, [584, 568]),
@@ -35,6 +36,9 @@ fn attributes(device: &Device) -> [(cudaDeviceAttr, c_int, [usize; 2]); 17] {
 }
 
 fn pci_address(device: &Device) -> (c_int, c_int) {
+    if device.settings.partitioned {
+        return (0, 0);
+    }
     (device.index() as c_int / 256, device.index() as c_int % 256)
 }
 

@@ -163,6 +163,7 @@ impl Call {
             if op.count == 0 && !op.kind.is_transfer() {
                 return Ok(());
             }
+            check_fp8(comm, &op)?;
             comm.ban.get().map_or(Ok(()), |ban| ban.check(&op))?;
             let stream = if alone {
                 self.stream_alone(comm, &op)
@@ -258,4 +259,19 @@ impl Call {
         }
         Ok(stream)
     }
+}
+
+/// Below compute capability 9.0, FP8 cannot be reduced. Before 2.28, NCCL refuses the collectives
+/// that only move it as well.
+fn check_fp8(comm: &Comm, op: &Op) -> Result {
+    if !matches!(op.ty, Type::F8E4M3 | Type::F8E5M2) || op.kind.is_transfer() {
+        return Ok(());
+    }
+    let needs_sm90 = op.kind.reduces() || comm.device.settings.pose.version() < 22800;
+    if needs_sm90 && !comm.ready()?.all_sm90 {
+        return Err(Failure::argument(
+            "FP8 reduction support begins with sm90 capable devices.",
+        ));
+    }
+    Ok(())
 }

@@ -19,6 +19,7 @@ struct Member {
     machine: (u64, u32),
     index: u32,
     version: u32,
+    is_sm90: bool,
 }
 
 impl Member {
@@ -35,6 +36,7 @@ impl Member {
             ),
             index: device.index() as u32,
             version: device.settings.pose.version() as u32,
+            is_sm90: device.settings.compute_capability >= (9, 0),
         })
     }
 
@@ -45,7 +47,7 @@ impl Member {
             self.arena.token,
             self.machine.0,
             device,
-            self.version.into(),
+            u64::from(self.is_sm90) << 32 | u64::from(self.version),
         ]
     }
 
@@ -55,6 +57,7 @@ impl Member {
             machine: (copy, (device >> 32) as u32),
             index: device as u32,
             version: version as u32,
+            is_sm90: version >> 32 != 0,
         }
     }
 
@@ -96,7 +99,9 @@ impl Join<'_> {
         let peers = peers?;
         let is_sibling = |&rank: &usize| peers[rank].sibling.is_some();
         let siblings: Vec<usize> = (0..self.size).filter(is_sibling).collect();
+        let member = |rank| Member::from_words(board.slot(rank).member.get());
         Ok(Link {
+            all_sm90: (0..self.size).all(|rank| member(rank).is_sm90),
             siblings: Siblings::of(board.hash(), &siblings),
             cumem_host: is_on("NCCL_CUMEM_HOST_ENABLE"),
             graph_register: is_on("NCCL_GRAPH_REGISTER"),
@@ -178,19 +183,21 @@ impl Join<'_> {
                     other.version, self.rank, me.version
                 )));
             }
-            if other.is_sibling_of(me)
-                && other.index == me.index
-                && !self.device.settings.shared_devices
-            {
-                let mut message = format!(
-                    "Duplicate GPU detected : rank {} and rank {rank} both on CUDA device {:x}",
-                    self.rank, me.index
-                );
-                if me.version >= 23000 {
-                    message += ". Multiple Ranks are using the same GPU/Partition. \
-                                Set NCCL_MULTI_RANK_GPU_ENABLE=1 to enable this configuration.";
-                }
-                return Err(Failure::usage(message));
+            let settings = &self.device.settings;
+            // Earlier versions compare PCI addresses, which the partitions of a GPU share.
+            let by_uuid = me.version >= 23007;
+            let same_gpu = other.index == me.index || settings.partitioned && !by_uuid;
+            if other.is_sibling_of(me) && same_gpu && !settings.shared_devices {
+                return Err(Failure::usage(if by_uuid {
+                    "Multiple Ranks are using the same GPU/Partition. \
+                     Set NCCL_MULTI_RANK_GPU_ENABLE=1 to enable this configuration."
+                        .to_owned()
+                } else {
+                    format!(
+                        "Duplicate GPU detected : rank {} and rank {rank} both on CUDA device {:x}",
+                        self.rank, me.index
+                    )
+                }));
             }
         }
         Ok(())

@@ -79,6 +79,8 @@ pub(super) struct Link {
     pub cumem_host: bool,
     /// The same for `NCCL_GRAPH_REGISTER`.
     pub graph_register: bool,
+    /// Whether every rank has compute capability 9.0 or more.
+    pub all_sm90: bool,
 }
 
 impl Link {

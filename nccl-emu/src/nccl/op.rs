@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::comm::Comm;
 use super::link::Link;
 use super::registration::Registration;
+use super::siblings::LAST_WITH_DIRECT_WRITES;
 use super::{Failure, Result, proxy};
 use crate::cuda::{Allocation, Device, Origin, SendPtr};
 use crate::fault::OpFault;
@@ -168,13 +169,16 @@ impl Buffer {
         }
     }
 
-    /// NCCL lets ranks of one process use each other's pointers as they are.
+    /// Up to 2.22, NCCL lets ranks of one process use each other's pointers as they are.
     fn closed_pool(
         &self,
         device: &Device,
         link: &Link,
         peers: std::ops::Range<usize>,
     ) -> Option<String> {
+        if device.settings.pose.version() > LAST_WITH_DIRECT_WRITES {
+            return None;
+        }
         let Origin::Pool(access) = &self.allocation.as_ref()?.origin else {
             return None;
         };

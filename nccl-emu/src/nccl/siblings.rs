@@ -11,7 +11,7 @@ use crate::cuda::Allocation;
 use crate::sync::lock;
 
 /// Up to this version, siblings write straight to each other's buffers, registered or not.
-const LAST_WITH_DIRECT_WRITES: i32 = 22299;
+pub(super) const LAST_WITH_DIRECT_WRITES: i32 = 22299;
 
 /// The communicator's hash, and the first of the ranks.
 type Key = (u64, usize);

@@ -179,20 +179,24 @@ fn all_reduce_from_pool(ranks: &[Rank], grant: bool) -> ncclResult_t {
         )));
         ok!(ranks[1].all_reduce(&other));
     }));
+    // Before 2.23, its kernel can write to rank 0's buffer even after that rank's op has failed.
+    ranks[1].finish();
     ok!(cuda!(cudaFreeAsync(ptr, r.stream)));
     ok!(cuda!(cudaMemPoolDestroy(pool)));
-    ranks[1].finish();
     r.finish()
 }
 
 #[test]
-fn pool_memory_must_be_opened_to_peers_of_the_same_machine() {
-    ok!(all_reduce_from_pool(&ranks(&checking(2)), true));
+fn before_2_23_pool_memory_must_be_opened_to_peers_of_the_same_machine() {
+    let posing = |pose, devices| builder(devices).pose(pose).build().unwrap();
+    let old = |devices| posing(Pose::V2_18, devices);
+    ok!(all_reduce_from_pool(&ranks(&posing(Pose::V2_27, 2)), false));
+    ok!(all_reduce_from_pool(&ranks(&old(2)), true));
     ok!(all_reduce_from_pool(
-        &ranks_across(&[&checking(1), &checking(1)]),
+        &ranks_across(&[&old(1), &old(1)]),
         false
     ));
-    let ranks = ranks(&checking(2));
+    let ranks = ranks(&old(2));
     assert_eq!(all_reduce_from_pool(&ranks, false), ncclInvalidArgument);
     assert_mentions(
         &last_error(ranks[0].comm),

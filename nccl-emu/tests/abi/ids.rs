@@ -52,7 +52,7 @@ fn without_shared_memory_an_id_from_another_process_says_what_is_lacking() {
 #[test]
 fn ranks_that_do_not_add_up_are_all_told_why() {
     let cases = [
-        ([(0, 0, 2), (0, 1, 2)], "Duplicate GPU detected"),
+        ([(0, 0, 2), (0, 1, 2)], "using the same GPU/Partition"),
         ([(0, 1, 2), (1, 1, 2)], "two ranks passed rank 1"),
         ([(0, 0, 2), (1, 1, 3)], "disagree on nranks"),
     ];

@@ -131,3 +131,37 @@ fn ranks_of_different_versions_cannot_join() {
         assert_mentions(&message, &["Mismatched NCCL version", "22707", "23207"]);
     });
 }
+
+#[test]
+fn below_sm90_fp8_cannot_be_reduced_and_before_2_28_not_even_broadcast() {
+    for (pose, broadcast) in [
+        (Pose::V2_27, ncclInvalidArgument),
+        (Pose::V2_30, ncclSuccess),
+    ] {
+        let machine = builder(1).pose(pose).compute_capability(8, 0);
+        let r = &ranks(&machine.build().unwrap())[0];
+        let (b, ty) = (r.buffer(&[0]), ncclFloat8e4m3);
+        let code = nccl!(ncclBroadcast(b.ptr, b.ptr, 4, ty, 0, r.comm, r.stream));
+        assert_eq!(code, broadcast);
+        let code = nccl!(ncclAllReduce(
+            b.ptr, b.ptr, 4, ty, ncclSum, r.comm, r.stream
+        ));
+        assert_eq!(code, ncclInvalidArgument);
+        assert_mentions(&last_error(r.comm), &["begins with sm90"]);
+        ok!(r.finish());
+    }
+}
+
+#[test]
+fn partitions_of_one_gpu_can_join_from_2_30_7() {
+    let partitioned = |pose| builder(2).pose(pose).partitioned(true).build().unwrap();
+    in_parallel(&ranks(&partitioned(Pose::V2_30)), Rank::assert_sums);
+
+    let (machine, id) = (partitioned(Pose::V2_27), unique_id());
+    in_parallel(0..2, |rank| {
+        select(&machine, rank);
+        let (code, message) = crate::ids::try_init(id, rank as _, 2);
+        assert_eq!(code, ncclInvalidUsage);
+        assert_mentions(&message, &["Duplicate GPU detected"]);
+    });
+}
