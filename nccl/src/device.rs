@@ -12,6 +12,9 @@ use crate::sync::{Mutex, lock};
 use crate::watchdog::Watchdog;
 use crate::{Result, Runtime, UniqueId};
 
+/// From CUDA 10 on, `cudaDeviceProp` starts with the name in this many bytes, and then the UUID.
+const NAME_BYTES: usize = 256;
+
 /// One GPU of a [`Runtime`]. Clones are cheap and equal.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Device {
@@ -150,9 +153,28 @@ impl Device {
     /// CUDA's own error.
     #[doc(alias = "cudaGetDeviceProperties")]
     pub fn name(&self) -> Result<String> {
+        let bytes = self.properties()?.take(NAME_BYTES);
+        let name: Vec<_> = bytes.take_while(|&byte| byte != 0).collect();
+        Ok(String::from_utf8_lossy(&name).into_owned())
+    }
+
+    /// The UUID, whose hexadecimal digits are those that `nvidia-smi -L` prints. Partitions of one
+    /// GPU can share a [`pci_bus_id`](Self::pci_bus_id), and then differ only in this.
+    ///
+    /// # Errors
+    ///
+    /// CUDA's own error.
+    #[doc(alias = "cudaUUID_t")]
+    pub fn uuid(&self) -> Result<u128> {
+        let bytes = self.properties()?.skip(NAME_BYTES).take(16);
+        Ok(bytes.fold(0, |uuid, byte| uuid << 8 | u128::from(byte)))
+    }
+
+    /// The bytes of the device's `cudaDeviceProp`.
+    fn properties(&self) -> Result<impl Iterator<Item = u8>> {
         let (libs, ordinal) = (&self.context().libs, self.context().ordinal);
         libs.epoch.check()?;
-        // The struct has about 1 KiB, and in every CUDA it starts with the name in 256 bytes.
+        // The struct has about 1 KiB.
         let mut properties = [0u64; 1024];
         // SAFETY: the buffer is aligned for the struct, and several times its size.
         let code = unsafe {
@@ -161,9 +183,7 @@ impl Device {
         if code != Some(cudaSuccess) {
             return Err(libs.cuda_error("cudaGetDeviceProperties", code));
         }
-        let bytes = properties.iter().flat_map(|word| word.to_ne_bytes());
-        let name: Vec<_> = bytes.take(256).take_while(|&byte| byte != 0).collect();
-        Ok(String::from_utf8_lossy(&name).into_owned())
+        Ok(properties.into_iter().flat_map(u64::to_ne_bytes))
     }
 
     /// The device's memory, as all processes use it. Asking makes a CUDA context on the device.

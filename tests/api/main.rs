@@ -2,6 +2,7 @@
 
 mod any_runtime;
 mod comms;
+mod emulator_versions;
 mod foreign;
 mod graphs;
 mod groups;

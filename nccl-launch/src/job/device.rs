@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::env;
 
-use nccl::{Device, Result, Runtime};
+use nccl::{Device, Result, Runtime, Version};
 use serde::{Deserialize, Serialize};
 
 use super::join::Seat;
@@ -72,10 +72,7 @@ impl Choice {
             // NCCL tells hosts apart in the same way.
             let own = || format!("{} {}", machine.hostname, machine.boot_id);
             let host = env::var("NCCL_HOSTID").unwrap_or_else(|_| own());
-            Some((
-                Text::of(host),
-                Text::of(format!("the GPU at {}", device.pci_bus_id()?)),
-            ))
+            Some((Text::of(host), identity(device)?))
         };
         Ok(Self {
             host: host.clone(),
@@ -85,6 +82,15 @@ impl Choice {
             exclusive,
         })
     }
+}
+
+/// What the loaded NCCL tells GPUs apart by. Partitions of one GPU differ only in their UUIDs.
+fn identity(device: &Device) -> Result<Text> {
+    let mut name = format!("the GPU at {}", device.pci_bus_id()?);
+    if device.runtime().nccl_version() >= Version::new(2, 30, 7) {
+        name += &format!(" with UUID {:032x}", device.uuid()?);
+    }
+    Ok(Text::of(name))
 }
 
 /// Refuses what NCCL's init would fail or hang on. There is one choice per rank.
@@ -155,6 +161,9 @@ pub(super) fn check(choices: &[Choice]) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use nccl::emu::{self, Pose};
+    use nccl::{Communicator, Config};
+
     use super::*;
 
     fn gpu(host: &str, bus: &str) -> Choice {
@@ -191,6 +200,24 @@ mod tests {
             message.starts_with("rank 1 and rank 2 have the same device, 3B on host b"),
             "{message}"
         );
+    }
+
+    #[test]
+    fn two_devices_clash_exactly_where_the_init_of_nccl_refuses_them() {
+        for (pose, partitioned, ordinals, accepted) in [
+            (Pose::V2_27, false, [0, 1], true),
+            (Pose::V2_27, true, [0, 1], false),
+            (Pose::V2_30, true, [0, 1], true),
+            (Pose::V2_30, true, [1, 1], false),
+        ] {
+            let machine = emu::Machine::builder(2).pose(pose).partitioned(partitioned);
+            let runtime = Runtime::on_emulator(&machine.build().unwrap()).unwrap();
+            let devices = ordinals.map(|ordinal| runtime.device(ordinal).unwrap());
+            let choice = |device| gpu("a", &identity(device).unwrap().to_string());
+            let by_job = check(&devices.each_ref().map(choice)).is_ok();
+            let by_nccl = Communicator::init_all(&devices, &Config::default()).is_ok();
+            assert_eq!([by_job, by_nccl], [accepted; 2], "{pose:?} {ordinals:?}");
+        }
     }
 
     #[test]

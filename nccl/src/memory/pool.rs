@@ -13,6 +13,8 @@ use cuda_sys::{
 };
 use cuda_sys::{cudaMemAccessDesc, cudaMemAccessFlagsProtReadWrite, cudaMemAllocationTypePinned};
 
+use super::Allocation;
+use crate::comm::DIRECT_WRITES_END;
 use crate::native::{Context, Ptr, cuda};
 use crate::sync::lock;
 use crate::{Device, Error, ErrorKind, Result};
@@ -136,7 +138,11 @@ impl Pool {
         if self.shares_current.load(Acquire) {
             self.grant(self.current()?, peer)?;
         }
-        self.grant(raw.0, peer)
+        // Later versions reach a peer's buffer only through a mapping that they make themselves.
+        if self.context.libs.version.minor() < DIRECT_WRITES_END {
+            self.grant(raw.0, peer)?;
+        }
+        Ok(())
     }
 
     /// The pool that frameworks allocate from. It is not kept, since its owner may destroy it.
@@ -206,8 +212,9 @@ fn location(context: &Context) -> cudaMemLocation {
     }
 }
 
-/// Ranks of one process read and write each other's buffers directly, and a pool is closed to other
-/// devices by default. This opens the pools of all devices that have had a rank to each other.
+/// Before NCCL 2.23, ranks of one process read and write each other's buffers directly, and a pool
+/// is closed to other devices by default. This opens the pools of all devices that have had a rank to
+/// each other: the crate's own on those versions, and shared ones on all.
 pub(crate) fn open_pool_to_peers(device: &Device) -> Result<()> {
     let mut peers = lock(&device.runtime().0.peers);
     if peers.contains(&device.ordinal()) {
@@ -220,6 +227,13 @@ pub(crate) fn open_pool_to_peers(device: &Device) -> Result<()> {
     }
     peers.push(device.ordinal());
     Ok(())
+}
+
+impl Allocation {
+    /// Whether it is from the pool, rather than from NCCL's allocator.
+    pub fn is_pooled(&self) -> bool {
+        !self.is_registrable()
+    }
 }
 
 impl Device {
@@ -252,10 +266,10 @@ impl Device {
     /// Opens the device's current memory pool, from which `cudaMallocAsync` and `cuMemAllocAsync`
     /// allocate, to the other devices that have a rank in this process, now or later.
     ///
-    /// Ranks of one process access each other's buffers directly, and a pool is closed to other
-    /// devices by default. So call this before collectives on a framework's stream-ordered memory,
-    /// such as cudarc's. A [`DeviceBuffer`](crate::DeviceBuffer) does not need it. Calling it again
-    /// is cheap.
+    /// Before NCCL 2.23, ranks of one process access each other's buffers directly, and a pool is
+    /// closed to other devices by default. So on those versions, call this before collectives on a
+    /// framework's stream-ordered memory, such as cudarc's. It opens the pool on later versions too.
+    /// A [`DeviceBuffer`](crate::DeviceBuffer) does not need it. Calling it again is cheap.
     ///
     /// # Errors
     ///

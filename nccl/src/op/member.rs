@@ -58,10 +58,10 @@ impl<'a> Member<'a> {
     }
 
     pub fn prepare(&mut self, call: &Call<'_>) -> Result<Launch> {
-        let (libs, signature) = (self.core.libs(), &call.signature);
+        let signature = &call.signature;
         let data_type = match signature.data_type {
-            // Libraries without FP8 move it as bytes.
-            data_type if data_type.is_fp8() && libs.version.minor() < 24 => ncclUint8,
+            // NCCL has no FP8 before 2.24, and up to 2.27 refuses even to broadcast it below sm90.
+            data_type if data_type.is_fp8() && signature.reduction.is_none() => ncclUint8,
             data_type => ncclDataType_t(data_type as _),
         };
         let op = match signature.reduction {
