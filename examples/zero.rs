@@ -7,7 +7,7 @@
 mod support;
 
 use anyhow::Result;
-use nccl::ReduceOp::{Avg, Sum};
+use nccl::ReduceOp::Sum;
 use nccl::{Communicator, DeviceBuffer, Stream};
 use support::{Matrix, check, on_every_rank};
 
@@ -53,10 +53,11 @@ fn rank(comm: &Communicator) -> Result<()> {
     let mut grads = DeviceBuffer::<f32>::zeros(&stream, WEIGHTS)?;
     let mut moments = vec![(0.0, 0.0); shard.len()];
     for step in 1..=STEPS {
-        grads
-            .view_mut()
-            .copy_from_host(&gradient(&own_x, &weights.to_vec()?))?;
-        comm.reduce_scatter_uneven_in_place(&mut grads, &counts, Avg)
+        // Dividing first and then summing gives the mean. NCCL does not use NVLS for its own `Avg`.
+        let mut share = gradient(&own_x, &weights.to_vec()?);
+        share.iter_mut().for_each(|g| *g /= ranks as f32);
+        grads.view_mut().copy_from_host(&share)?;
+        comm.reduce_scatter_uneven_in_place(&mut grads, &counts, Sum)
             .enqueue()?;
         let own_grads = grads.view().slice(shard.clone()).to_vec()?;
 
