@@ -75,6 +75,7 @@ fn the_record_has_each_op_as_values_and_as_json() {
     let expected = json!({
         "sequence": 3, "number": 2, "kind": "reduce", "count": 6, "type": "f64", "operator": "max", "root": 1,
         "peer": null, "received": null, "file": file!(), "line": line, "confirmed": false,
+        "captured_buffers": null,
     });
     assert_eq!(parsed["ops"][2], expected);
 }

@@ -48,7 +48,9 @@ pub(super) fn difference(
     let mut fields = FIELDS.to_vec();
     if ops.iter().all(|(_, op)| same_op(op)) {
         fields.retain(|(_, value)| ops.iter().any(|(_, op)| value(op) != value(first)));
-        fields.first()?;
+        if fields.is_empty() {
+            return different_buffers(ops, name);
+        }
     } else {
         fields.clear();
     }
@@ -65,6 +67,22 @@ pub(super) fn difference(
     let groups = ranks::groups(ops.iter().map(|(rank, op)| (*rank, describe(op))));
     Some(ranks::list(groups.iter().map(|(who, op)| {
         format!("{} {} at {op}", name(who), ranks::number(who, "is", "are"))
+    })))
+}
+
+/// Says so if ops that match otherwise were captured on different kinds of buffer.
+fn different_buffers(ops: &[(usize, &Note)], name: impl Fn(&[usize]) -> String) -> Option<String> {
+    let captured = || {
+        ops.iter()
+            .filter_map(|(rank, op)| Some((*rank, op, op.captured_buffers.as_ref()?)))
+    };
+    let (_, _, first) = captured().next()?;
+    captured().find(|(_, _, kinds)| *kinds != first)?;
+    let groups =
+        ranks::groups(captured().map(|(rank, op, kinds)| (rank, format!("{op} on {kinds}"))));
+    Some(ranks::list(groups.iter().map(|(who, op)| {
+        let verb = ranks::number(who, "captures", "capture");
+        format!("{} {verb} {op}", name(who))
     })))
 }
 

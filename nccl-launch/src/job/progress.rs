@@ -51,6 +51,8 @@ pub(super) struct Note {
     pub data_type: Text,
     pub operator: Option<Text>,
     pub root: Option<usize>,
+    /// See [`OpRecord::captured_buffers`].
+    pub captured_buffers: Option<Text>,
     pub site: Text,
     pub pending: bool,
 }
@@ -71,6 +73,7 @@ impl From<&OpRecord> for Note {
             data_type: Text::of(op.data_type()),
             operator: op.reduction().map(Text::of),
             root: op.root(),
+            captured_buffers: op.captured_buffers().map(Text::of),
             site: Text::of(format!("{}:{}", op.location().file(), op.location().line())),
             pending: !op.is_confirmed(),
         }

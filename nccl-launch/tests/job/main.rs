@@ -5,6 +5,7 @@
 #![cfg(target_os = "linux")]
 
 mod breaks;
+mod captures;
 mod collectives;
 mod deaths;
 mod devices;

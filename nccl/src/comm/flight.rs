@@ -54,7 +54,7 @@ impl FlightRecord {
     ///
     /// Its other keys are `rank`, `size`, `failure` (text or null) and `ops`. Each op has
     /// `sequence`, `number`, `kind`, `count`, `received`, `type`, `operator`, `root`, `peer`,
-    /// `file`, `line` and `confirmed`; what does not apply to its kind is null.
+    /// `captured_buffers`, `file`, `line` and `confirmed`; what does not apply to it is null.
     ///
     /// Needs the feature `json`.
     #[cfg(feature = "json")]
@@ -70,6 +70,7 @@ impl FlightRecord {
                 "operator": op.reduction().map(|reduction| reduction.to_string()),
                 "root": op.root(),
                 "peer": op.peer(),
+                "captured_buffers": op.captured_buffers(),
                 "file": op.location().file(),
                 "line": op.location().line(),
                 "confirmed": op.is_confirmed(),
@@ -167,6 +168,16 @@ impl OpRecord {
     pub fn peer(&self) -> Option<usize> {
         (self.kind().is_transfer() || self.kind().is_one_sided())
             .then_some(self.signature.other_rank as usize)
+    }
+
+    /// For an op in a [`Graph`](crate::Graph), the kinds of its buffers, on which the ranks must
+    /// agree: `pool buffers`, `registrable buffers`, `a registrable input and a pool output` or
+    /// `a pool input and a registrable output`.
+    ///
+    /// The input of a broadcast and the output of a reduce do not count, and nor does an empty
+    /// buffer. A one-sided op, and a send or receive within one rank, have `None`.
+    pub fn captured_buffers(&self) -> Option<&'static str> {
+        self.signature.captured.map(|kinds| kinds.name())
     }
 
     /// Where in the program the op was made.

@@ -51,7 +51,7 @@ impl Recorder {
     pub fn push(&self, turn: &Turn<'_>, signature: &Signature, number: u64, stream_id: u64) -> u64 {
         let slot = &self.slots[(self.last.load(Relaxed) + 1) as usize % SLOTS];
         slot.detail.store(signature.detail, Release);
-        let words = (signature.site, signature.count, signature.pack());
+        let words = (signature.site, signature.count, signature.pack_all());
         self.push_plain(turn, words, number, stream_id)
     }
 
@@ -99,7 +99,7 @@ impl Recorder {
             // SAFETY: the pointer is null or was made from a `&'static Location`.
             let site = unsafe { slot.site.load(Acquire).as_ref() }?;
             let counts = [&slot.count, &slot.detail].map(|word| word.load(Acquire));
-            let signature = Packed::from_word(slot.packed.load(Acquire))?.unpack(counts, site);
+            let signature = Packed::from_word(slot.packed.load(Acquire))?.unpack_all(counts, site);
             Some(Entry {
                 sequence,
                 signature,

@@ -12,7 +12,8 @@ use crate::{AnyElement, DeviceSlice, DeviceSliceMut, Error, Op, Result, Stream};
 /// Only what is given to its methods is captured. The streams stay usable meanwhile, and what is
 /// enqueued on them runs at once, as always. Each call borrows its memory only until it returns.
 ///
-/// All ranks of an op must capture it, in the same order among their other ops.
+/// All ranks of an op must capture it, in the same order among their other ops. If its buffers are
+/// [registrable](crate::DeviceBuffer::registrable) on one rank, they must be on all.
 ///
 /// ```
 /// # use nccl::{Capture, Communicator, Config, DeviceBuffer, ReduceOp::Sum, Runtime, Stream};
@@ -80,6 +81,8 @@ impl Capture {
     /// # Errors
     ///
     /// Those of `group` and of [`add`](Self::add).
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) also if one rank of an op has a
+    /// registrable buffer where another rank in the group has a pool buffer.
     pub fn group<'a>(&mut self, ops: impl IntoIterator<Item = Op<'a>>) -> Result<()> {
         let ops = ops.into_iter().map(Captured::new);
         let ops = ops.collect::<Result<Vec<_>>>()?;
@@ -189,8 +192,14 @@ impl Graph {
             });
             return Ok(());
         }
-        op.extents()
-            .try_for_each(|(start, bytes)| hold(stream, start, bytes, held))
+        let mut pooled = [None; 2];
+        for ((start, bytes), pooled) in op.extents().into_iter().zip(&mut pooled) {
+            let view = hold(stream, start, bytes)?;
+            *pooled = view.as_ref().map(|view| view.allocation.is_pooled());
+            held.extend(view);
+        }
+        op.note_kinds(pooled);
+        Ok(())
     }
 
     fn capture_copy<T: AnyElement>(
@@ -206,7 +215,7 @@ impl Graph {
         }
         self.open_part(stream)?;
         for view in [src.as_bytes(), dst.view().as_bytes()] {
-            hold(stream, view.as_ptr(), view.len(), &mut held)?;
+            held.extend(hold(stream, view.as_ptr(), view.len())?);
         }
         let mut natives = self.natives.lock()?;
         let (stand_in, _) = natives.stand_in(stream)?;
@@ -261,18 +270,18 @@ impl Graph {
     }
 }
 
-fn hold(stream: &Stream, start: *const u8, bytes: usize, held: &mut Vec<Held>) -> Result<()> {
+/// `None` if the view is empty.
+fn hold(stream: &Stream, start: *const u8, bytes: usize) -> Result<Option<Held>> {
     let range = start.addr()..start.addr() + bytes;
     if range.is_empty() {
-        return Ok(());
+        return Ok(None);
     }
     let allocation = Allocation::around(stream, &range).ok_or_else(|| {
         Error::invalid(
             "a graph must keep its memory alive, so it takes only views of a DeviceBuffer on that buffer's own stream, not lent or foreign memory",
         )
     })?;
-    held.push(Held { range, allocation });
-    Ok(())
+    Ok(Some(Held { range, allocation }))
 }
 
 impl Default for Capture {

@@ -205,7 +205,7 @@ impl<'c, 'a> Half<'c, 'a> {
 
 fn expect_match(first: Half<'_, '_>, second: Half<'_, '_>) -> Result<()> {
     if first.agrees_with(second) {
-        return Ok(());
+        return expect_same_buffers(first.call, second.call);
     }
     Err(second.call.blame(Error::invalid(format!(
         "it has ({}), but must agree with {}, which has ({})",
@@ -213,4 +213,16 @@ fn expect_match(first: Half<'_, '_>, second: Half<'_, '_>) -> Result<()> {
         subject(first.call.core, &first.call.signature),
         first.arguments(),
     ))))
+}
+
+fn expect_same_buffers(first: &Call<'_>, second: &Call<'_>) -> Result<()> {
+    match first.signature.captured.zip(second.signature.captured) {
+        Some((theirs, ours)) if theirs != ours => Err(second.blame(Error::invalid(format!(
+            "it captures {}, but {} captures {}. NCCL registers only registrable buffers, so all ranks must capture the same kind",
+            ours.name(),
+            subject(first.core, &first.signature),
+            theirs.name(),
+        )))),
+        _ => Ok(()),
+    }
 }

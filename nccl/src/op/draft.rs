@@ -249,6 +249,7 @@ impl<'a> Draft<'a> {
             kind,
             data_type: DataType::U8,
             reduction: None,
+            captured: None,
             other_rank: 0,
             count: 0,
             detail: 0,

@@ -2,6 +2,7 @@
 
 mod agreement;
 mod batch;
+mod buffer_kinds;
 mod collectives;
 mod draft;
 mod estimate;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::buffer_kinds::BufferKinds;
 use super::member::Member;
 use super::pieces::Transfer;
 use super::{Call, Op, OpKind, Signature, agreement, batch};
@@ -33,8 +34,13 @@ impl<'a> Captured<'a> {
     }
 
     /// The start and the bytes of each view.
-    pub fn extents(&self) -> impl Iterator<Item = (*mut u8, usize)> {
-        self.0.extents().into_iter()
+    pub fn extents(&self) -> [(*mut u8, usize); 2] {
+        self.0.extents()
+    }
+
+    /// Notes for each view that is not empty whether it is from the pool.
+    pub fn note_kinds(&mut self, pooled: [Option<bool>; 2]) {
+        self.0.signature.captured = BufferKinds::of(&self.0, pooled);
     }
 
     pub fn needs_scratch(&self) -> bool {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::panic::Location;
 
+use super::buffer_kinds::BufferKinds;
 use crate::{DataType, ReduceOp, ReductionKind};
 
 /// The kinds of [`Op`](crate::Op), each named after its method of
@@ -130,6 +131,8 @@ pub(crate) struct Signature {
     pub kind: OpKind,
     pub data_type: DataType,
     pub reduction: Option<ReductionKind>,
+    /// Only an op in a graph has them. The shortcut never reads this.
+    pub captured: Option<BufferKinds>,
     /// The root or the peer, or the checksum of an uneven op's counts; else 0.
     pub other_rank: u32,
     /// Per rank, where a buffer has a chunk for each; see `OpRecord::count`.
@@ -147,8 +150,8 @@ pub(crate) struct Packed {
     pub reduction: u8,
     pub kind: OpKind,
     data_type: DataType,
-    /// Always zero. With it, the word is a single load.
-    spare: u8,
+    /// Zero, except in the flight recorder. With it, the word is a single load.
+    captured: u8,
     pub other_rank: u32,
 }
 
@@ -174,19 +177,27 @@ impl Packed {
         u64::from(self.reduction)
             | (self.kind as u64) << 8
             | (self.data_type as u64) << 16
-            | u64::from(self.spare) << 24
+            | u64::from(self.captured) << 24
             | u64::from(self.other_rank) << 32
     }
 
     pub fn from_word(word: u64) -> Option<Self> {
-        let [reduction, kind, data_type, spare, ..] = word.to_le_bytes();
+        let [reduction, kind, data_type, captured, ..] = word.to_le_bytes();
         Some(Self {
             reduction,
             kind: KINDS.get(usize::from(kind))?.0,
             data_type: *DataType::ALL.get(usize::from(data_type))?,
-            spare,
+            captured,
             other_rank: (word >> 32) as u32,
         })
+    }
+
+    /// Like `unpack`, for what `Signature::pack_all` gave.
+    pub fn unpack_all(self, counts: [usize; 2], site: &'static Location<'static>) -> Signature {
+        Signature {
+            captured: BufferKinds::from_byte(self.captured),
+            ..self.unpack(counts, site)
+        }
     }
 
     #[inline(always)]
@@ -199,6 +210,7 @@ impl Packed {
             kind: self.kind,
             data_type: self.data_type,
             reduction: REDUCTIONS[usize::from(self.reduction) % REDUCTIONS.len()],
+            captured: None,
             other_rank: self.other_rank,
             count,
             detail,
@@ -218,8 +230,16 @@ impl Signature {
             },
             kind: self.kind,
             data_type: self.data_type,
-            spare: 0,
+            captured: 0,
             other_rank: self.other_rank,
+        }
+    }
+
+    /// Like `pack`, with the kinds of its captured buffers.
+    pub fn pack_all(&self) -> Packed {
+        Packed {
+            captured: self.captured.map_or(0, |kinds| kinds as u8),
+            ..self.pack()
         }
     }
 

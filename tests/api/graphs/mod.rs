@@ -1,5 +1,6 @@
 //! CUDA graphs: what a capture takes, what a graph keeps alive, and how a replay fails.
 
+mod buffer_kinds;
 mod failures;
 mod foreign;
 mod lifetimes;

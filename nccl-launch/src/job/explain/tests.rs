@@ -11,6 +11,7 @@ fn op(kind: &str, number: u64, site: &str) -> Note {
         data_type: Text::of("f32"),
         operator: None,
         root: None,
+        captured_buffers: None,
         site: Text::of(site),
         pending: true,
     }
