@@ -177,7 +177,7 @@ impl OpRecord {
     /// The input of a broadcast and the output of a reduce do not count, and nor does an empty
     /// buffer. A one-sided op, and a send or receive within one rank, have `None`.
     pub fn captured_buffers(&self) -> Option<&'static str> {
-        self.signature.captured.map(|kinds| kinds.name())
+        self.signature.captured.name()
     }
 
     /// Where in the program the op was made.

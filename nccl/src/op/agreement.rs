@@ -216,12 +216,11 @@ fn expect_match(first: Half<'_, '_>, second: Half<'_, '_>) -> Result<()> {
 }
 
 fn expect_same_buffers(first: &Call<'_>, second: &Call<'_>) -> Result<()> {
-    match first.signature.captured.zip(second.signature.captured) {
+    let kinds = |call: &Call<'_>| call.signature.captured.name();
+    match kinds(first).zip(kinds(second)) {
         Some((theirs, ours)) if theirs != ours => Err(second.blame(Error::invalid(format!(
-            "it captures {}, but {} captures {}. NCCL registers only registrable buffers, so all ranks must capture the same kind",
-            ours.name(),
+            "it captures {ours}, but {} captures {theirs}. NCCL registers only registrable buffers, so all ranks must capture the same kind",
             subject(first.core, &first.signature),
-            theirs.name(),
         )))),
         _ => Ok(()),
     }

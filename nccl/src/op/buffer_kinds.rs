@@ -4,50 +4,42 @@
 
 use super::{Call, OpKind};
 
+/// A plain byte and not an enum, whose unused values would change how an `Op` is laid out and cost
+/// every group some instructions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum BufferKinds {
-    Pool = 1,
-    RegistrableInput,
-    RegistrableOutput,
-    Registrable,
-}
+pub(crate) struct BufferKinds(pub u8);
+
+const NAMES: [Option<&str>; 5] = [
+    None,
+    Some("pool buffers"),
+    Some("a registrable input and a pool output"),
+    Some("a pool input and a registrable output"),
+    Some("registrable buffers"),
+];
 
 impl BufferKinds {
+    /// The op is not captured, or has nothing that another rank could differ from.
+    pub const NONE: Self = Self(0);
+
     /// `pooled` tells of the input and the output whether it is from the pool, unless it is empty.
-    /// `None` if the op has nothing that another rank could differ from.
-    pub(super) fn of(call: &Call<'_>, pooled: [Option<bool>; 2]) -> Option<Self> {
-        let (kind, [input, output]) = (call.signature.kind, pooled);
-        if kind.is_one_sided() || call.is_transfer_to_self() {
-            return None;
-        }
-        // In these, which NCCL sees as reduces and broadcasts, only a root uses its other buffer.
-        let (input, output) = match kind {
+    pub(super) fn of(call: &Call<'_>, [input, output]: [Option<bool>; 2]) -> Self {
+        let (input, output) = match call.signature.kind {
+            kind if kind.is_one_sided() || call.is_transfer_to_self() => (None, None),
+            // In these, which NCCL sees as reduces and broadcasts, only a root uses its other buffer.
             OpKind::Reduce | OpKind::ReduceScatterUneven => (input, None),
             OpKind::Broadcast | OpKind::AllGatherUneven => (None, output),
             _ => (input, output),
         };
-        Some(match (input.or(output)?, output.or(input)?) {
-            (true, true) => Self::Pool,
-            (false, true) => Self::RegistrableInput,
-            (true, false) => Self::RegistrableOutput,
-            (false, false) => Self::Registrable,
-        })
-    }
-
-    /// The inverse of `as u8`.
-    pub fn from_byte(byte: u8) -> Option<Self> {
-        use BufferKinds::{Pool, Registrable, RegistrableInput, RegistrableOutput};
-        [Pool, RegistrableInput, RegistrableOutput, Registrable]
-            .into_iter()
-            .find(|&kinds| kinds as u8 == byte)
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Pool => "pool buffers",
-            Self::RegistrableInput => "a registrable input and a pool output",
-            Self::RegistrableOutput => "a pool input and a registrable output",
-            Self::Registrable => "registrable buffers",
+        match input.or(output).zip(output.or(input)) {
+            None => Self::NONE,
+            Some((true, true)) => Self(1),
+            Some((false, true)) => Self(2),
+            Some((true, false)) => Self(3),
+            Some((false, false)) => Self(4),
         }
+    }
+
+    pub fn name(self) -> Option<&'static str> {
+        *NAMES.get(usize::from(self.0))?
     }
 }

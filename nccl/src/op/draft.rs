@@ -5,6 +5,7 @@ use std::panic::Location;
 use std::ptr;
 use std::sync::Arc;
 
+use super::buffer_kinds::BufferKinds;
 use super::flaw::{Flaw, refusal};
 use super::{Call, Counts, Op, OpKind, Signature};
 use crate::comm::Core;
@@ -249,7 +250,7 @@ impl<'a> Draft<'a> {
             kind,
             data_type: DataType::U8,
             reduction: None,
-            captured: None,
+            captured: BufferKinds::NONE,
             other_rank: 0,
             count: 0,
             detail: 0,

@@ -132,7 +132,7 @@ pub(crate) struct Signature {
     pub data_type: DataType,
     pub reduction: Option<ReductionKind>,
     /// Only an op in a graph has them. The shortcut never reads this.
-    pub captured: Option<BufferKinds>,
+    pub captured: BufferKinds,
     /// The root or the peer, or the checksum of an uneven op's counts; else 0.
     pub other_rank: u32,
     /// Per rank, where a buffer has a chunk for each; see `OpRecord::count`.
@@ -195,7 +195,7 @@ impl Packed {
     /// Like `unpack`, for what `Signature::pack_all` gave.
     pub fn unpack_all(self, counts: [usize; 2], site: &'static Location<'static>) -> Signature {
         Signature {
-            captured: BufferKinds::from_byte(self.captured),
+            captured: BufferKinds(self.captured),
             ..self.unpack(counts, site)
         }
     }
@@ -210,7 +210,7 @@ impl Packed {
             kind: self.kind,
             data_type: self.data_type,
             reduction: REDUCTIONS[usize::from(self.reduction) % REDUCTIONS.len()],
-            captured: None,
+            captured: BufferKinds::NONE,
             other_rank: self.other_rank,
             count,
             detail,
@@ -238,7 +238,7 @@ impl Signature {
     /// Like `pack`, with the kinds of its captured buffers.
     pub fn pack_all(&self) -> Packed {
         Packed {
-            captured: self.captured.map_or(0, |kinds| kinds as u8),
+            captured: self.captured.0,
             ..self.pack()
         }
     }
