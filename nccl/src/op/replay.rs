@@ -9,7 +9,7 @@ use super::buffer_kinds::BufferKinds;
 use super::member::Member;
 use super::pieces::Transfer;
 use super::{Call, Op, OpKind, Signature, agreement, batch};
-use crate::comm::{Core, call_jointly};
+use crate::comm::{Core, JointCall};
 use crate::native::Ptr;
 use crate::{Error, OpRecord, Result, Stream};
 
@@ -163,7 +163,9 @@ impl<'a> Replay<'a> {
         let held: SmallVec<[_; 8]> = streams
             .map(|stream| stream.state.hold_off_events())
             .collect();
-        let launched = call_jointly(scripts.iter().map(|script| &script.core), launch);
+        let joint = JointCall::begin(scripts.iter().map(|script| &script.core));
+        let launched = launch();
+        drop(joint);
         self.members.iter().for_each(Member::count);
         drop(held);
         if let Err(error) = &launched {
