@@ -20,7 +20,7 @@ fn is_held_back(stream: &Stream) -> bool {
 }
 
 #[test]
-fn memory_outlives_a_slow_op_whose_event_is_forgotten() {
+fn memory_outlives_a_slow_op_whose_event_is_forgotten_on_the_emulator() {
     let rig = Rig::new(2);
     let (mut mine, mut theirs) = (rig.buffer(0, &[20; 1000]), rig.buffer(1, &[22; 1000]));
     let event = rig.comms[0]
@@ -65,7 +65,7 @@ fn an_upload_neither_waits_nor_keeps_the_slice() {
 }
 
 #[test]
-fn an_allocation_that_is_too_large_is_out_of_memory_at_once() {
+fn an_allocation_that_is_too_large_is_out_of_memory_at_once_on_the_emulator() {
     let rig = Rig::on(
         Machine::builder(1).capacity(64 << 20).build().unwrap(),
         &Config::default(),
@@ -103,7 +103,7 @@ fn stream_after_a_large_drop() -> Stream {
 }
 
 #[test]
-fn a_trim_gives_the_memory_of_dropped_buffers_back_to_the_device() {
+fn a_trim_gives_the_memory_of_dropped_buffers_back_to_the_device_on_the_emulator() {
     let stream = stream_after_a_large_drop();
     let live = DeviceBuffer::from_slice(&stream, &[7u8; 1024]).unwrap();
     let free = || stream.device().memory().unwrap().free();
@@ -114,7 +114,7 @@ fn a_trim_gives_the_memory_of_dropped_buffers_back_to_the_device() {
 }
 
 #[test]
-fn a_registrable_buffer_can_have_the_memory_that_the_pool_keeps() {
+fn a_registrable_buffer_can_have_the_memory_that_the_pool_keeps_on_the_emulator() {
     DeviceBuffer::<u8>::registrable(&stream_after_a_large_drop(), 48 << 20).unwrap();
 }
 
@@ -212,7 +212,7 @@ fn pinned_transfers_are_chained_across_streams_and_devices() {
 }
 
 #[test]
-fn a_dropped_pinned_buffer_outlives_its_transfer() {
+fn a_dropped_pinned_buffer_outlives_its_transfer_on_the_emulator() {
     let rig = Rig::new(1);
     let mut dst = DeviceBuffer::zeros(&rig.streams[0], 3).unwrap();
     let mut pinned = PinnedBuffer::zeros(rig.comms[0].device(), 3).unwrap();

@@ -26,7 +26,7 @@ fn any_runtime_streams_take_every_priority_of_their_device_and_no_other() {
 }
 
 #[test]
-fn a_reused_event_keeps_nothing_of_its_last_use() {
+fn a_reused_event_keeps_nothing_of_its_last_use_on_the_emulator() {
     let rig = Rig::new(2);
     let stream = &rig.streams[0];
     let done = stream.record().unwrap();
@@ -82,7 +82,7 @@ fn sum_in_default_pools(share: [bool; 2]) -> Result<Vec<u8>> {
 }
 
 #[test]
-fn a_default_pool_is_closed_to_peers_until_it_is_shared_before_or_after_init() {
+fn a_default_pool_is_closed_to_peers_until_it_is_shared_before_or_after_init_on_the_emulator() {
     assert!(sum_in_default_pools([false, false]).is_err());
     assert_eq!(sum_in_default_pools([true, false]).unwrap(), [4]);
     assert_eq!(sum_in_default_pools([false, true]).unwrap(), [4]);

@@ -74,8 +74,8 @@ impl Member {
         for buffer in [&mut input, &mut output] {
             match memory {
                 Memory::Registered => comm.register(buffer)?,
-                // SAFETY: both ranks make the same windows, and read neither after a failure.
                 Memory::Window => {
+                    // SAFETY: both ranks make the same windows, and read neither after a failure.
                     match unsafe { comm.register_window(buffer, WindowFlags::SYMMETRIC) } {
                         Err(error) if error.kind() == Unsupported => println!("lacking: {error}"),
                         outcome => outcome?,

@@ -250,7 +250,16 @@ fn an_abort_during_a_late_launch_ends_the_enqueue_only_once_nothing_can_launch()
             rig.comms[0].abort();
             expect_error(bounded(|| send.join().unwrap()), Aborted, &[]);
         });
-        assert_eq!(rig.machine.stats().communicators, 1);
+        // The peer's half comes now. If NCCL could still launch the send, they would meet.
+        let mut received = rig.buffer(1, &[7]);
+        std::thread::scope(|scope| {
+            let recv = scope.spawn(|| rig.comms[1].recv(&mut received, 0).wait());
+            nccl_workspace::eventually("rank 0 is freed", || {
+                rig.machine.stats().communicators <= 1
+            });
+            rig.comms[1].abort();
+            assert!(recv.join().unwrap().is_err());
+        });
         rig.streams[0].recover().unwrap();
     });
 }

@@ -238,9 +238,10 @@ impl Join<'_> {
                 None
             }
         };
-        // NCCL's bootstrap runs over sockets, so even in silent mode it hears of a rank that quit.
+        // Once all ranks have come, NCCL's bootstrap joins them by sockets. From then on, it hears of a
+        // rank that quits even in silent mode.
         let mut watch = self.watch.clone();
-        watch.checking = true;
+        watch.checking |= meeting.is_none();
         watch.wait(&header.bell, all, trouble)
     }
 }

@@ -166,7 +166,7 @@ impl Config {
     /// The supervisor's error, if `error` may be NCCL's echo of a failure elsewhere and the
     /// supervisor learns of one before `settled` says that its word is no longer needed.
     pub(super) fn cause_of(&self, error: &Error, settled: impl Fn() -> bool) -> Option<Error> {
-        // A peer that dies while it hands over a descriptor gives an internal error.
+        // A peer that dies while NCCL waits for its proxy thread gives an internal error.
         let echoes =
             [ncclRemoteError, ncclSystemError, ncclInternalError].map(|code| Some(code.0 as i32));
         if self.supervisor.is_none() || !echoes.contains(&error.code()) {

@@ -11,6 +11,9 @@ use crate::native::{log, spawn};
 use crate::sync::{Mutex, lock};
 use crate::{Error, ErrorKind, Result};
 
+/// What a state's thread does. An error means that the handle must leak.
+type Work = fn(&Arc<Core>) -> Result<()>;
+
 impl Core {
     /// Marks the communicator failed and only then stops its kernels, since a stopped kernel looks
     /// like a finished one. The first cause stays. It never blocks.
@@ -56,7 +59,7 @@ impl Core {
 
     /// Starts the work of a state that has just been entered.
     fn start_work(self: &Arc<Self>, state: State) {
-        let (name, work): (_, fn(&Arc<Self>) -> Result<()>) = match state {
+        let (name, work): (_, Work) = match state {
             State::Stopping => ("nccl-stop", Self::stop_kernels),
             State::Closing => ("nccl-close", Self::destroy_handle),
             State::Aborting => ("nccl-close", Self::abort_handle),

@@ -82,7 +82,9 @@ impl Graph {
         replay.approve()?;
         let _loans = self.hold_off_loans()?;
         let streams = self.parts.iter().map(|part| &part.stream);
-        replay.run(streams, || self.natives.launch())
+        // A communicator that is closing may have destroyed the graph, which fails no other.
+        let natives = self.natives.lock()?;
+        replay.run(streams, || natives.launch())
     }
 
     /// Refuses if memory of the graph is lent. Later loans wait until the result is dropped.

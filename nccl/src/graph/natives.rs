@@ -43,16 +43,6 @@ impl Natives {
         Ok(state)
     }
 
-    pub fn launch(&self) -> Result<()> {
-        self.lock()?.natives.iter().try_for_each(|native| {
-            // SAFETY: the graph is live, and it holds all that it uses, which belongs to this stream
-            // and is not lent.
-            native.stream.state.enqueue(|context, raw| unsafe {
-                cuda!(context.libs, cudaGraphLaunch(native.exec.0, raw))
-            })
-        })
-    }
-
     pub fn destroy(&self) {
         lock(&self.0).destroyed = true;
         self.retain(|_| false);
@@ -72,6 +62,16 @@ impl Natives {
 }
 
 impl State {
+    pub fn launch(&self) -> Result<()> {
+        self.natives.iter().try_for_each(|native| {
+            // SAFETY: the graph is live, and it holds all that it uses, which belongs to this stream
+            // and is not lent.
+            native.stream.state.enqueue(|context, raw| unsafe {
+                cuda!(context.libs, cudaGraphLaunch(native.exec.0, raw))
+            })
+        })
+    }
+
     /// The capturing stand-in of `stream`, and the life of its graph.
     pub fn stand_in(&mut self, stream: &Stream) -> Result<(Stream, GraphLife)> {
         let known = self.natives.iter().find(|native| native.stream == *stream);

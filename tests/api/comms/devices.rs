@@ -14,7 +14,7 @@ fn on_new_thread<R: Send>(work: impl FnOnce() -> R + Send) -> R {
 }
 
 #[test]
-fn a_device_tells_its_name_memory_and_peers() {
+fn a_device_tells_its_name_memory_and_peers_on_the_emulator() {
     let machine = Machine::builder(2).capacity(64 << 20).build().unwrap();
     let runtime = Runtime::on_emulator(&machine).unwrap();
     let [first, second] = [0, 1].map(|ordinal| runtime.device(ordinal).unwrap());
@@ -50,7 +50,7 @@ fn a_loaded_runtime_tells_its_files() {
 }
 
 #[test]
-fn no_call_on_any_thread_makes_a_context_on_an_unused_device() {
+fn no_call_on_any_thread_makes_a_context_on_an_unused_device_on_the_emulator() {
     let machine = Machine::new(3).unwrap();
     let runtime = Runtime::on_emulator(&machine).unwrap();
     let expect_contexts = |count, step| assert_eq!(machine.stats().contexts, count, "{step}");
@@ -110,7 +110,7 @@ fn no_call_on_any_thread_makes_a_context_on_an_unused_device() {
 #[test]
 fn a_thread_keeps_the_device_of_its_first_call_unless_it_had_one() {
     let rig = Rig::new(3);
-    let (cuda, first) = (rig.cuda(), rig.machine.ordinals().start);
+    let (cuda, first) = (rig.cuda(), rig.ordinals().start);
     let device_after_calls = |chosen: Option<i32>| {
         on_new_thread(|| {
             let mut current = -1;
@@ -129,7 +129,7 @@ fn a_thread_keeps_the_device_of_its_first_call_unless_it_had_one() {
 }
 
 #[test]
-fn a_device_without_memory_pools_names_the_cause_and_works_with_other_memory() {
+fn a_device_without_memory_pools_names_the_cause_and_works_with_other_memory_on_the_emulator() {
     let machine = Machine::builder(2).memory_pools(false).build().unwrap();
     let devices = Runtime::on_emulator(&machine).unwrap().devices();
     let streams = [0, 1].map(|i| Stream::new(&devices[i]).unwrap());

@@ -68,7 +68,7 @@ fn launches_run_in_stream_order_with_their_own_arguments_any_runtime() {
 }
 
 #[test]
-fn another_device_or_a_grid_out_of_range_is_refused() {
+fn another_device_or_a_grid_out_of_range_is_refused_on_the_emulator() {
     let runtime = Runtime::emulated(2).unwrap();
     let mut number = cell(&runtime, 0);
     let kernel = APPEND.load(number.stream().device(), PATIENCE).unwrap();
@@ -96,7 +96,7 @@ fn another_device_or_a_grid_out_of_range_is_refused() {
 }
 
 #[test]
-fn a_load_behind_a_waiting_collective_times_out_and_a_launch_does_not_wait() {
+fn a_load_behind_a_waiting_collective_times_out_and_a_launch_does_not_wait_on_the_emulator() {
     let runtime = Runtime::emulated(2).unwrap();
     let comms = Communicator::init_all(&runtime.devices(), &Config::default()).unwrap();
     let [mut first, mut second] = [0, 1].map(|device| cell(&runtime, device));
@@ -138,7 +138,7 @@ fn a_load_behind_a_waiting_collective_times_out_and_a_launch_does_not_wait() {
 }
 
 #[test]
-fn a_frameworks_capture_survives_a_load_and_replays_a_launch() {
+fn a_frameworks_capture_survives_a_load_and_replays_a_launch_on_the_emulator() {
     let machine = Machine::new(1).unwrap();
     let mut number = cell(&Runtime::on_emulator(&machine).unwrap(), 0);
     let stream = number.stream().clone();

@@ -29,7 +29,7 @@ fn with_a_late_rank() -> (Rig, [DeviceBuffer<i32>; 2]) {
 }
 
 #[test]
-fn copies_of_every_size_behind_a_busy_stream_share_a_few_blocks() {
+fn copies_of_every_size_behind_a_busy_stream_share_a_few_blocks_on_the_emulator() {
     let rig = Rig::new(1);
     let busy = rig.occupy(&rig.streams[0]);
     let values = |i: usize| vec![i as u8; 1 + i * 37 % 9000];
@@ -42,7 +42,7 @@ fn copies_of_every_size_behind_a_busy_stream_share_a_few_blocks() {
 }
 
 #[test]
-fn after_a_large_upload_small_copies_allocate_nothing_and_64_mib_are_kept() {
+fn after_a_large_upload_small_copies_allocate_nothing_and_64_mib_are_kept_on_the_emulator() {
     let rig = Rig::new(1);
     let busy = rig.occupy(&rig.streams[0]);
     let _large = rig.buffer(0, &vec![1u8; 96 * MIB]);
@@ -62,7 +62,7 @@ fn after_a_large_upload_small_copies_allocate_nothing_and_64_mib_are_kept() {
 }
 
 #[test]
-fn a_stream_that_holds_all_kept_blocks_costs_the_others_one_more() {
+fn a_stream_that_holds_all_kept_blocks_costs_the_others_one_more_on_the_emulator() {
     let rig = Rig::new(1);
     let other = Stream::new(rig.comms[0].device()).unwrap();
     let _busy = rig.occupy(&rig.streams[0]);
@@ -76,7 +76,7 @@ fn a_stream_that_holds_all_kept_blocks_costs_the_others_one_more() {
 }
 
 #[test]
-fn a_free_does_not_keep_a_late_rank_from_launching() {
+fn a_free_does_not_keep_a_late_rank_from_launching_on_the_emulator() {
     let (rig, mut buffers) = with_a_late_rank();
     rig.machine.inject(0, Fault::FreesBlockLaunches).unwrap();
     let before = blocks(&rig);
@@ -102,7 +102,7 @@ fn a_free_does_not_keep_a_late_rank_from_launching() {
 }
 
 #[test]
-fn blocks_that_wait_for_their_free_are_reused_and_zeroed() {
+fn blocks_that_wait_for_their_free_are_reused_and_zeroed_on_the_emulator() {
     let (rig, _buffers) = with_a_late_rank();
     let before = blocks(&rig);
     for round in 0..50 {
@@ -116,7 +116,7 @@ fn blocks_that_wait_for_their_free_are_reused_and_zeroed() {
 }
 
 #[test]
-fn frees_happen_though_a_collective_is_never_confirmed() {
+fn frees_happen_though_a_collective_is_never_confirmed_on_the_emulator() {
     let rig = Rig::on(
         Machine::new(2).unwrap(),
         &Config::default().timeout(4 * PATIENCE),
@@ -144,7 +144,7 @@ fn out_of_step(timeout: Duration) -> (Rig, Vec<DeviceBuffer<u8>>) {
 }
 
 #[test]
-fn frees_happen_after_the_timeout_though_the_ranks_are_never_in_step() {
+fn frees_happen_after_the_timeout_though_the_ranks_are_never_in_step_on_the_emulator() {
     let (rig, _buffers) = out_of_step(Duration::from_secs(5));
     let before = blocks(&rig);
     drop(pinned(&rig, 8));
@@ -152,7 +152,7 @@ fn frees_happen_after_the_timeout_though_the_ranks_are_never_in_step() {
 }
 
 #[test]
-fn blocks_that_cannot_be_reused_do_not_pile_up() {
+fn blocks_that_cannot_be_reused_do_not_pile_up_on_the_emulator() {
     let (rig, _buffers) = out_of_step(4 * PATIENCE);
     let before = blocks(&rig);
     drop(pinned(&rig, 256 * MIB));
