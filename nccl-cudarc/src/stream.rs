@@ -48,7 +48,10 @@ impl CudarcStream {
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         let device = runtime.device(stream.context().ordinal())?;
-        device.share_pool_with_peers()?;
+        // Later versions never use a sibling's unregistered buffer.
+        if runtime.nccl_version().minor() < 23 {
+            device.share_pool_with_peers()?;
+        }
         // SAFETY: that is the stream's device, and its context is the primary one.
         unsafe { Self::on(&device, stream) }
     }

@@ -26,8 +26,8 @@ impl<'a, T: Element> DeviceSlice<'a, T> {
     /// be ordered before what `stream` runs next, and none may be enqueued during `'a`. Later
     /// writes, and the free, must be ordered after all that is enqueued on `stream` during `'a`.
     ///
-    /// Ranks of one process access each other's buffers, so memory from a CUDA memory pool must be
-    /// open to their devices (`cudaMemPoolSetAccess`).
+    /// Before NCCL 2.23, ranks of one process access each other's buffers, so memory from a CUDA memory
+    /// pool must be open to their devices (`cudaMemPoolSetAccess`).
     pub unsafe fn from_raw_parts(stream: &'a Stream, ptr: *const T, len: usize) -> Self {
         const { DataType::of::<T>() };
         // SAFETY: the caller vouches for the memory.
