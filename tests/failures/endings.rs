@@ -8,7 +8,8 @@ use std::{fs, thread};
 use nccl::ErrorKind::{Aborted, Timeout, Unsupported};
 use nccl::ReduceOp::Sum;
 use nccl::emu::{Machine, Pose};
-use nccl::{Capture, Communicator, Config, DeviceBuffer, Graph, Result, Stream, WindowFlags};
+use nccl::{Capture, Communicator, Config, DeviceBuffer, Graph, Result, Stream};
+use nccl::{Version, WindowFlags};
 use nccl_workspace::{Job, Layout, Outcome, PATIENCE, Rank};
 use nccl_workspace::{eventually, expect_error, short_timeout};
 
@@ -70,13 +71,18 @@ impl Member {
         };
         let (mut input, mut output) = (allocate()?, allocate()?);
         input.view_mut().fill(rank.index() as f32 + 1.0)?;
+        // No abort ends the kernels for symmetric windows before 2.29.7.
+        let flags = match rank.runtime().nccl_version() >= Version::new(2, 29, 7) {
+            true => WindowFlags::SYMMETRIC,
+            false => WindowFlags::NONE,
+        };
         let mut graph = None;
         for buffer in [&mut input, &mut output] {
             match memory {
                 Memory::Registered => comm.register(buffer)?,
                 Memory::Window => {
                     // SAFETY: both ranks make the same windows, and read neither after a failure.
-                    match unsafe { comm.register_window(buffer, WindowFlags::SYMMETRIC) } {
+                    match unsafe { comm.register_window(buffer, flags) } {
                         Err(error) if error.kind() == Unsupported => println!("lacking: {error}"),
                         outcome => outcome?,
                     }

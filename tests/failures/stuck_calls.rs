@@ -4,8 +4,10 @@ use std::thread;
 use std::time::Duration;
 
 use nccl::ErrorKind::{Aborted, Timeout, Unavailable};
+use nccl::ReduceOp::Sum;
 use nccl::emu::{Fault, Machine, Pose};
-use nccl::{Communicator, Config, Runtime, Stream, group};
+use nccl::{Communicator, Config, DeviceBuffer, Runtime, Stream, WindowFlags};
+use nccl::{group, register_windows};
 #[cfg(target_os = "linux")]
 use nccl_workspace::{Job, Layout};
 use nccl_workspace::{Rig, eventually, expect_error};
@@ -179,4 +181,34 @@ fn stopping_a_communicator_does_not_lower_the_flag_that_another_needs() {
         });
         Ok(stream.recover()?)
     });
+}
+
+#[test]
+fn a_symmetric_kernel_that_no_abort_ends_gives_timeouts_and_no_data() {
+    let machine = Machine::builder(2).silent(true).pose(Pose::V2_27).build();
+    let rig = Rig::on(
+        machine.unwrap(),
+        &Config::default().timeout(Duration::from_secs(3)),
+    );
+    let zeros = |stream| DeviceBuffer::<f32>::registrable(stream, 1024).unwrap();
+    let mut windows: Vec<_> = rig.streams.iter().map(zeros).collect();
+    // SAFETY: both ranks make the same window, and read it only after an op that succeeded.
+    unsafe { register_windows(rig.comms.iter().zip(&mut windows), WindowFlags::SYMMETRIC) }
+        .unwrap();
+    rig.comms[0]
+        .all_reduce_in_place(&mut windows[0], Sum)
+        .enqueue()
+        .unwrap();
+    rig.comms[0].abort();
+    expect_error(
+        rig.streams[0].recover(),
+        Timeout,
+        &["unable to stop its kernel"],
+    );
+    rig.comms[1]
+        .all_reduce_in_place(&mut windows[1], Sum)
+        .enqueue()
+        .unwrap();
+    expect_error(windows[0].to_vec(), Aborted, &[]);
+    rig.streams[0].recover().unwrap();
 }

@@ -119,6 +119,11 @@ impl Kernel {
                 (0, Reverse(op.block()))
             }
         });
+        // Before 2.29.7, NCCL's kernels for symmetric windows have no abort flag.
+        let is_symmetric = |op| super::simulate::is_symmetric(&self.comm, self.link().rank, op);
+        if self.comm.device.settings.pose.version() < 22907 && self.ops.iter().any(is_symmetric) {
+            self.watch = Watch::new(&Arc::default(), self.watch.checking);
+        }
         let (comm, streams) = (self.comm.clone(), std::mem::take(&mut self.streams));
         let (queue, others) = (streams[0].ordered(), &streams[1..]);
         others

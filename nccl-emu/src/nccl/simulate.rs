@@ -41,7 +41,7 @@ pub(crate) unsafe fn end(info: *mut ncclSimInfo_t) -> Result {
 }
 
 /// Whether NCCL has a kernel for it that works on symmetric windows. It times none of those.
-fn is_symmetric(comm: &Comm, rank: usize, op: &Op) -> bool {
+pub(super) fn is_symmetric(comm: &Comm, rank: usize, op: &Op) -> bool {
     let in_window = |buffer: &Buffer| {
         Window::around(comm, rank, buffer.ptr().addr())
             .is_some_and(|(window, _)| window.flags & NCCL_WIN_COLL_SYMMETRIC != 0)

@@ -3,6 +3,7 @@
 mod allocation;
 mod buffer;
 mod captured;
+mod deregistration;
 mod dynamic;
 mod host;
 mod open_window;
