@@ -244,9 +244,12 @@ fn run(rank: &Rank, peer: Peer, stuck: Stuck, ending: Ending) -> Outcome {
     );
     rank.barrier();
     let mut before = usage_at_rest();
-    if stuck == Stuck::InFirstConnection && !rank.runtime().is_emulated() {
-        // NCCL never frees the device memory of a connection that a rank of its process left half
-        // made, and a stand-in for CUDA may keep device memory in memory files.
+    // NCCL never frees the device memory of a connection that a rank of its process left half made.
+    // Before 2.29.7 it also keeps a failed peer's registered buffers mapped. A stand-in for CUDA may
+    // keep device memory in memory files.
+    let keeps_memory =
+        stuck == Stuck::InFirstConnection || rank.runtime().nccl_version() < Version::new(2, 29, 7);
+    if keeps_memory && !rank.runtime().is_emulated() {
         before[2] = usize::MAX;
     }
     rank.barrier();

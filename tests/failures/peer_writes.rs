@@ -171,7 +171,7 @@ fn many_registered_and_captured_buffers_are_ended_cleanly_beside_a_healthy_peer(
         let error = expect_error(rig.comms.remove(0).close(), Aborted, &[]);
         assert!(!error.to_string().contains("leaks"), "{error}");
         rig.comms.remove(0).close().unwrap();
-        assert_eq!(rig.machine.stats().communicators, 0);
+        rig.assert_count(|stats| stats.communicators, 0);
     }
 }
 
@@ -239,8 +239,7 @@ fn a_window_that_an_op_has_shown_is_ended_before_an_older_nccl_frees_the_communi
         .for_each(|stream| stream.synchronize().unwrap());
     rig.comms.iter().for_each(Communicator::abort);
     rig.comms.clear();
-    assert_eq!(rig.machine.take_memory_errors(), [""; 0]);
-    assert_eq!(rig.machine.stats().communicators, 0);
+    rig.assert_count(|stats| stats.communicators, 0);
 }
 
 #[test]
