@@ -122,6 +122,10 @@ fn derive_child(
     });
     parent.split_edges.fetch_add(edge, Ordering::Relaxed);
     parent.self_timed.store(false, Ordering::Relaxed);
+    if outcome.is_err() {
+        // NCCL may have ended the kernel of an op that another thread enqueued just before.
+        parent.begin_diagnosis();
+    }
     drop(turn);
     let fail_parent = |error: &Error| {
         let subject = format!("{} on {}", how.name(), parent.name());

@@ -2,7 +2,7 @@
 //! order that NCCL needs, and then freeing it. An error means that the handle must leak.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use nccl_sys::ncclInvalidArgument;
@@ -73,11 +73,14 @@ impl Core {
         }
         // Those with the same abort flag lower it only while they hold off their own abort.
         let sharing = self.other_kin();
+        self.kin
+            .iter()
+            .for_each(|kin| kin.has_aborted.store(true, SeqCst));
         sharing
             .iter()
             .for_each(|other| drop(other.gate.hold_off_abort()));
         let abort = self.raise_abort_flag()?;
-        self.end_joint_call();
+        self.end_joint_call(&sharing);
 
         drop(self.gate.enter(|state| state == State::Aborting));
         self.advance(Trigger::CallsEnded);

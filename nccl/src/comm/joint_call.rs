@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use super::Core;
 use super::stop::CALL_GRACE;
 use crate::backoff::poll_for;
+use crate::sync::lock;
 
 /// Marks the communicators of such a call until it is dropped. By then the call must have returned,
 /// and they must have been failed if it did not succeed.
@@ -56,12 +57,14 @@ pub(super) struct RiskyCall {
 }
 
 impl Core {
-    /// If this failed communicator is in a joint call that does not return, fails the others in it.
-    pub(super) fn end_joint_call(&self) {
-        let _ = poll_for(CALL_GRACE, || Ok(!self.gate.is_held()));
-        let name = self.joint_call.load(Relaxed);
+    /// If this failed communicator, or one in `sharing`, is in a joint call that does not return, fails
+    /// the others in it.
+    pub(super) fn end_joint_call(&self, sharing: &[Arc<Self>]) {
+        let failed = || sharing.iter().map(|core| &**core).chain([self]);
+        let _ = poll_for(CALL_GRACE, || Ok(!failed().any(|core| core.gate.is_held())));
         for other in self.watchdog.communicators() {
-            if name != 0 && other.joint_call.load(Relaxed) == name {
+            let name = other.joint_call.load(Relaxed);
+            if name != 0 && failed().any(|core| core.joint_call.load(Relaxed) == name) {
                 other.fail(self.why_shut());
             }
         }
@@ -84,7 +87,7 @@ impl Core {
             5
         } else if self.libs().version.minor() < 28
             && self.gate.is_held()
-            && !self.self_timed.load(Relaxed)
+            && lock(&self.approver).is_none()
         {
             // These versions raise it for a single communicator too.
             1

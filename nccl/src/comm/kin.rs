@@ -20,6 +20,8 @@ pub(super) struct Kin {
     stopping: Mutex<()>,
     /// NCCL may have made a child that shares. Set under a member's turn, or before it has one.
     has_shared: AtomicBool,
+    /// A member's abort has begun, so a member in `Freeing` may not be there by a healthy close.
+    pub has_aborted: AtomicBool,
     /// The sockets to the peers close when the last member is finalized, and some member will not be.
     keeps_sockets: AtomicBool,
     /// How many requests the abort flag has cut short on those sockets.

@@ -137,7 +137,11 @@ impl Core {
         if lane.confirmed() >= sequence {
             return true;
         }
-        let probed = self.outlasts_risky_call(lane, sequence) && self.probe();
+        // A communicator with the same abort flag is about to fail, and NCCL may have raised it.
+        let is_diagnosing = |other: &Arc<Self>| other.gate.state() == State::Diagnosing;
+        let probed = self.outlasts_risky_call(lane, sequence)
+            && !self.other_kin().iter().any(is_diagnosing)
+            && self.probe();
         if probed && self.gate.failure().is_none() {
             lane.confirmed.fetch_max(sequence, AcqRel);
         }
@@ -145,8 +149,8 @@ impl Core {
     }
 
     /// Whether a call in progress cannot be what ended the ops up to `sequence`. If it was, it returns
-    /// soon and fails the communicator, so the verdict waits for that. It does not wait for a call
-    /// that is stuck, which may depend on this very verdict.
+    /// soon and fails the communicator, so the verdict waits for that. It waits only a limited time
+    /// for a call that is stuck, which may depend on this very verdict.
     fn outlasts_risky_call(&self, lane: &Lane, sequence: u64) -> bool {
         let Some(call) = self.risky_call().filter(|_| !self.gate.is_shut()) else {
             return true;

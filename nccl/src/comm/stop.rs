@@ -8,6 +8,7 @@
 
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use nccl_sys::{NCCL_SHRINK_ABORT, ncclInvalidArgument};
@@ -40,9 +41,14 @@ impl Core {
 
     /// Returns `false` if only an abort will do.
     fn stop_and_keep_handle(self: &Arc<Self>) -> bool {
-        if self.libs().nccl.ncclCommShrink.is_none() {
-            return false;
-        }
+        // The abort of a communicator with the same flag stops these kernels too, and must end first.
+        let may_retry = |state| state != State::Stopping || !self.kin_is_aborting();
+        let retry = || matches!(self.await_state(self.grace(), may_retry), Ok(true));
+        self.libs().nccl.ncclCommShrink.is_some()
+            && (self.try_stopping() || self.kin_has_aborted() && retry() && self.try_stopping())
+    }
+
+    fn try_stopping(self: &Arc<Self>) -> bool {
         let _alone = self.kin.as_ref().map(|kin| kin.stop_alone());
         let mut turn = None;
         let _ = poll_for(CALL_GRACE.saturating_sub(self.calling_for()), || {
@@ -59,11 +65,22 @@ impl Core {
             && (sure || self.await_streams(CUDA_GRACE, || false))
     }
 
-    /// Whether a communicator with the same abort flag needs it to stay up.
+    /// Whether a communicator with the same abort flag has begun its abort, now or earlier.
+    fn kin_has_aborted(&self) -> bool {
+        self.kin
+            .as_ref()
+            .is_some_and(|kin| kin.has_aborted.load(SeqCst))
+            || self
+                .other_kin()
+                .iter()
+                .any(|other| other.gate.state() == State::Aborting)
+    }
+
+    /// Whether one still needs the flag to stay up.
     fn kin_is_aborting(&self) -> bool {
-        self.other_kin()
-            .iter()
-            .any(|other| other.gate.state() == State::Aborting)
+        let is_under_way =
+            |other: &Arc<Self>| (State::Aborting..=State::Freeing).contains(&other.gate.state());
+        self.kin_has_aborted() && self.other_kin().iter().any(is_under_way)
     }
 
     /// Any call of CUDA's may block behind a stuck kernel, so another thread tries first.

@@ -111,6 +111,17 @@ fn salvaging_waits_until_the_children_are_closed() {
 }
 
 #[test]
+fn a_failed_parent_shrinks_once_the_children_that_shared_with_it_are_closed() {
+    for _ in 0..10 {
+        let (rig, mut children) = family(Pose::Latest, true);
+        rig.comms[0].abort();
+        drop(children.remove(0));
+        let alone = rig.comms[0].shrink_after_failure(&[1], &Config::default());
+        assert_eq!(alone.unwrap().size(), 1);
+    }
+}
+
+#[test]
 fn what_has_ever_shared_is_neither_suspended_nor_grown() {
     let (rig, children) = family(Pose::Latest, true);
     let id = rig.runtime.unique_id().unwrap();
