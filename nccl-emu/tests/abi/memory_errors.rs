@@ -198,7 +198,9 @@ fn the_registrations_of_graphs_count_too_unless_the_program_shares_them() {
     }
 }
 
+/// Only the Linux layer is sure to give a freed address out again.
 #[test]
+#[cfg(all(target_os = "linux", not(nccl_emu_portable)))]
 fn a_graphs_registration_lasts_for_eleven_launches_after_its_destructor() {
     let stale = &["has the address of a freed buffer"][..];
     for by_capture in [false, true] {
