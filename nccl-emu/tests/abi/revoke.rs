@@ -1,6 +1,6 @@
 //! What a revoke waits for, and what it misses.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::SeqCst};
 
 use crate::grouped_abort::{abort_after, non_blocking};
 use crate::memory_errors::capture;
@@ -68,7 +68,10 @@ fn a_siblings_abort_does_not_release_it() {
     assert_eq!(ranks[0].revoke(), ncclInProgress);
     stays(|| ranks[0].state() == ncclInProgress);
     // As in NCCL, nothing can end it now, and an abort would wait for it.
-    std::mem::forget((ranks, windows));
+    // They stay where the leak checker finds them.
+    static KEPT: AtomicPtr<()> = AtomicPtr::new(std::ptr::null_mut());
+    let kept = Box::into_raw(Box::new((ranks, windows)));
+    std::hint::black_box(&KEPT).store(kept.cast(), SeqCst);
 }
 
 #[test]
