@@ -55,6 +55,13 @@ fn usage(machine: &Machine) -> [usize; 5] {
     ]
 }
 
+fn is_running(thread: &str) -> bool {
+    let mut tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
+    tasks.any(|task| {
+        fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name.trim() == thread)
+    })
+}
+
 /// Caches and hash tables settle at sizes that depend on timing. A leak of one object, or of 32
 /// bytes, per cycle is well above this.
 const SLACK: [usize; 5] = [2, 2, 4, 16 << 10, 32];
@@ -70,16 +77,7 @@ fn stays_flat(mode: Mode, cycle: fn(&Runtime, &Stream) -> nccl::Result<()>) {
             let after = |cycles, enough: &dyn Fn(&[usize; 5]) -> bool| {
                 (0..cycles).for_each(|_| cycle(rank.runtime(), &lasting).unwrap());
                 lasting.synchronize().unwrap();
-                let watchdog = |task: fs::DirEntry| {
-                    fs::read_to_string(task.path().join("comm"))
-                        .is_ok_and(|name| name.trim() == "nccl-watchdog")
-                };
-                nccl_workspace::eventually("the watchdog ends", || {
-                    !fs::read_dir("/proc/self/task")
-                        .unwrap()
-                        .flatten()
-                        .any(watchdog)
-                });
+                nccl_workspace::eventually("the watchdog ends", || !is_running("nccl-watchdog"));
                 let start = std::time::Instant::now();
                 while !enough(&usage(machine)) && start.elapsed() < PATIENCE {
                     std::thread::yield_now();
@@ -93,6 +91,8 @@ fn stays_flat(mode: Mode, cycle: fn(&Runtime, &Stream) -> nccl::Result<()>) {
                 "threads, descriptors, mappings, heap bytes, objects: {before:?}, then {now:?}"
             );
             assert!(is_flat(&now));
+            // The leak checker loses track of a thread that started after thread ids had wrapped around.
+            nccl_workspace::eventually("the last free is done", || !is_running("nccl-free"));
             Ok(())
         });
 }

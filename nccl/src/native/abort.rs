@@ -14,7 +14,7 @@ use super::{Context, Libs, Ptr, Task, nccl};
 use crate::Result;
 
 /// An abort whose flag is up. A group belongs to a thread, so it has a thread of its own, and other
-/// threads can go on calling NCCL. Dropping it leaks the handle.
+/// threads can go on calling NCCL. Dropping it leaks the handle and that thread.
 pub(crate) struct GroupedAbort {
     end: SyncSender<()>,
     thread: Task<()>,
@@ -45,7 +45,10 @@ impl GroupedAbort {
             }
             .map_err(|failure| libs.explain(failure))?;
             if raised.send(()).is_err() || may_end.recv().is_err() {
-                return Ok(());
+                // The handle leaks, and so does the group that NCCL keeps in this thread.
+                loop {
+                    std::thread::park();
+                }
             }
             let _ = context.adopt_thread();
             libs.epoch.check()?;
