@@ -137,3 +137,14 @@ fn a_signal_that_never_comes_is_a_timeout_that_names_the_wait() {
         &["wait_signal #1 (1 signal, from rank 1)"],
     );
 }
+
+#[test]
+fn a_signal_where_nccl_has_no_one_sided_ops_is_unsupported_on_the_emulator() {
+    let machine = nccl::emu::Machine::builder(2).windows(false).build();
+    let rig = Rig::on(machine.unwrap(), &nccl::Config::default());
+    let signal = rig.comms[0].signal(&rig.streams[0], 1).enqueue();
+    let error = expect_error(signal, ErrorKind::Unsupported, &["ncclSignal"]);
+    let invalid_argument = nccl_sys::ncclInvalidArgument.0 as i32;
+    assert_eq!(error.code(), Some(invalid_argument));
+    assert!(!error.is_fatal());
+}
